@@ -1,0 +1,1 @@
+"""Fine-tune language models on packed, padding-free batches."""

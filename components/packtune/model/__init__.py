@@ -1,0 +1,1 @@
+"""A pack in, a summed loss out."""

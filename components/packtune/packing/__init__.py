@@ -1,0 +1,1 @@
+"""Samples in, packs out."""

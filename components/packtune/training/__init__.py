@@ -1,0 +1,1 @@
+"""What surrounds the loop: devices, optimizer, checkpoints and metrics."""
