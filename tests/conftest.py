@@ -1,0 +1,15 @@
+import pytest
+import tiny
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """A Hugging Face folder: a tiny random Llama with tied embeddings, a tokenizer and a ChatML template."""
+    folder = tmp_path_factory.mktemp("tiny-llama")
+    tiny.write_model(folder, tie_word_embeddings=True)
+    tiny.write_tokenizer(folder)
+    return folder
