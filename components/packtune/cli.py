@@ -1,0 +1,114 @@
+"""The `packtune` command. It imports little, so that help and listings are instant."""
+
+import argparse
+import re
+import runpy
+import sys
+from pathlib import Path
+
+from packtune.errors import UserError
+from packtune.launch import friendly_errors, parse_run_arguments
+from packtune.shipped import ROOT, did_you_mean, find_file, find_shipped, shipped_files
+
+TOOLS = {
+    "inspect": "inspect_lengths.py",
+    "prepare": "prepare.py",
+    "verify": "verify.py",
+    "export": "export.py",
+}
+HELP = """\
+usage: packtune COMMAND ...
+
+Fine-tune language models on packed, padding-free batches.
+
+commands:
+  run RECIPE --config CONFIG [--nproc N] [key=value ...]   train, or resume
+  ls                                                       list the recipes and configs that ship
+  cp NAME DEST                                             copy one of them, to edit
+  validate RECIPE --config CONFIG [key=value ...]          check the settings without training
+  inspect FILE... --tokenizer MODEL [--show N]             show lengths, dropped rows and trained tokens
+  prepare --config CONFIG [key=value ...]                  tokenize the data ahead of a run
+  verify --config CONFIG [key=value ...]                   compare packed and padded gradients and speed
+  export CHECKPOINT DEST                                   turn a checkpoint into a Hugging Face folder
+
+RECIPE and CONFIG are paths or shipped names. `packtune COMMAND --help` says more. To start:
+  packtune run full_sft --config quickstart"""
+
+
+def main() -> None:
+    command, *argv = sys.argv[1:] or ["--help"]
+    parser = argparse.ArgumentParser(prog=f"packtune {command}", allow_abbrev=False)
+    with friendly_errors():
+        if command in ("run", "validate"):
+            run(parser, argv if command == "run" else [*argv, "--validate"])
+        elif command == "ls":
+            parser.parse_args(argv)
+            print(listing())
+        elif command == "cp":
+            parser.add_argument("name", metavar="NAME", help="a recipe or config from `packtune ls`")
+            parser.add_argument("dest", metavar="DEST", help="a new file, or a folder")
+            print(f"Wrote {copy(**vars(parser.parse_args(argv)))}")
+        elif command in TOOLS:
+            run_file(ROOT / "tools" / TOOLS[command], argv)
+        elif command in ("-h", "--help", "help"):
+            print(HELP)
+        elif command == "--version":
+            from importlib.metadata import version
+
+            print("packtune", version("packtune"))
+        else:
+            guess = did_you_mean(command, ["run", "ls", "cp", "validate", *TOOLS])
+            raise UserError(f"{command} is not a command.{guess} `packtune --help` lists them.")
+
+
+def run(parser: argparse.ArgumentParser, argv: list[str]) -> None:
+    parser.add_argument("recipe", metavar="RECIPE", help="a Python file, or the name of one that ships")
+    args = parse_run_arguments(parser, argv)
+    if "=" in args.recipe and not Path(args.recipe).exists():
+        raise UserError(f"Name the recipe before the settings: {parser.prog} full_sft {args.recipe} ...")
+    recipe = find_file(args.recipe, "recipe")
+    source = recipe.read_text(errors="replace")
+    if recipe.suffix != ".py" or "run_recipe" not in source:
+        raise UserError(f"{recipe} is not a recipe, which is a Python file that ends by calling run_recipe.")
+    if has_stock_config(source):  # then mistakes need not wait for the recipe to import torch
+        from packtune.config import Config
+        from packtune.config_file import load_config
+
+        load_config(Config, args.config, args.overrides)
+    flags = [f"--nproc={args.nproc}", *([] if args.config is None else [f"--config={args.config}"])]
+    run_file(recipe, [*flags, *["--validate"] * args.validate, *args.overrides])
+
+
+def has_stock_config(source: str) -> bool:
+    imported = re.search(r"^from packtune\.config import Config$", source, re.MULTILINE)
+    return bool(imported) and "run_recipe(main, Config)" in source and "class Config" not in source
+
+
+def run_file(file: Path, argv: list[str]) -> None:
+    """Run a recipe or a tool in this process, as `python FILE` would."""
+    sys.argv = [str(file), *argv]
+    sys.path.insert(0, str(file.resolve().parent))
+    runpy.run_path(str(file), run_name="__main__")
+
+
+def listing() -> str:
+    lines = []
+    for kind in ("recipe", "config"):
+        lines.append(f"{kind}s:")
+        for file in shipped_files(kind):
+            first_line = file.read_text(encoding="utf-8").partition("\n")[0].strip('#" ')
+            lines.append(f"  {file.stem:<14} {first_line}")
+    return "\n".join(lines)
+
+
+def copy(name: str, dest: str) -> Path:
+    source, target = find_shipped(name, "recipe", "config"), Path(dest).expanduser()
+    if target.is_dir() or dest.endswith("/"):
+        target /= source.name
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with target.open("xb") as file:
+            file.write(source.read_bytes())
+    except FileExistsError:
+        raise UserError(f"{target} exists. Choose another name, or remove it first.") from None
+    return target

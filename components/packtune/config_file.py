@@ -1,0 +1,211 @@
+"""Build a typed config in layers: the dataclasses' defaults, then a YAML file, then `key=value` overrides."""
+
+import json
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict, fields, is_dataclass
+from difflib import SequenceMatcher
+from types import NoneType, UnionType
+from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
+
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from packtune.config_text import dump_yaml, parse_override, read_yaml
+from packtune.data.config import Source
+from packtune.errors import UserError
+from packtune.shipped import did_you_mean, find_file, shipped_data
+
+C = TypeVar("C")
+Setting = tuple[str, Any]  # a dotted key and its value
+
+SOURCE_KEYS = ("data.train", "data.eval")
+# Two ways to say one thing. Setting the first unsets the second, unless the same layer gives both.
+REPLACES = {
+    "batch.size": ("batch.tokens", None),
+    "batch.tokens": ("batch.size", None),
+    "data.eval": ("data.eval_share", 0.0),
+    "data.eval_share": ("data.eval", None),
+    "train.epochs": ("train.steps", None),
+}
+TYPE_NAMES = {
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    str: "text (in quotes, if it holds brackets or a colon)",
+    list: "a list such as [a, b]",
+    dict: "a mapping such as {a: b}",
+    NoneType: "null",
+}
+
+
+def load_config(schema: type[C], config: str | None, overrides: Sequence[str] = ()) -> C:
+    """An instance of the dataclass `schema`. `config` is a path or a shipped name."""
+    cfg, types = OmegaConf.structured(schema), key_types(schema)
+    if config is not None:
+        file = find_file(config, "config")
+        apply_layer(cfg, types, flatten_file(read_yaml(file), types, origin=f"{file}: "))
+    apply_layer(cfg, types, list(flatten(map(parse_override, overrides), types, origin="")))
+
+    required = [*OmegaConf.missing_keys(cfg)]
+    if "data.train" in types and not cfg.data.train:
+        required.append("data.train")
+    if required:
+        example = " ".join(f"{key}=..." for key in required)
+        raise UserError(f"Not set: {', '.join(required)}. Add to the config, or to the command: {example}")
+    for key in types.keys() & SOURCE_KEYS:
+        update(cfg, key, typed_sources(plain_value(cfg, key), key))
+    return cast(C, OmegaConf.to_object(cfg))
+
+
+def config_yaml(cfg: Any) -> str:
+    """Every setting of `cfg`, as YAML from which `load_config` builds an equal config."""
+    return dump_yaml(asdict(cfg))
+
+
+def key_types(schema: type) -> dict[str, Any]:
+    """The declared type of each setting, by dotted key."""
+    types, hints = {}, get_type_hints(schema)
+    for name in (field.name for field in fields(schema)):
+        if is_dataclass(hints[name]):
+            types |= {f"{name}.{key}": hint for key, hint in key_types(hints[name]).items()}
+        else:
+            types[name] = hints[name]
+    return types
+
+
+def flatten(settings: Iterable[Setting], types: dict[str, Any], origin: str) -> Iterator[Setting]:
+    """Turn sections into dotted keys, and refuse keys that are not in `types`."""
+    for key, value in settings:
+        section = [known for known in types if known.startswith(f"{key}.")]
+        if key in types or is_container(types.get(parent_key(str(key), types))):
+            yield key, value
+        elif not section:
+            raise UserError(f"{origin}{key} is not a setting. Did you mean {nearest_key(str(key), types)}?")
+        elif isinstance(value, dict):
+            yield from flatten(((f"{key}.{name}", inner) for name, inner in value.items()), types, origin)
+        elif value is not None:
+            raise UserError(f"{origin}{key} is a section. Set one of its keys: {', '.join(section)}.")
+
+
+def flatten_file(settings: Iterable[Setting], types: dict[str, Any], origin: str) -> list[Setting]:
+    layer: dict[str, Any] = {}
+    for key, value in flatten(settings, types, origin):
+        if key in layer:
+            raise UserError(f"{origin}{key} is given twice. Remove one.")
+        layer[key] = value
+    return list(layer.items())
+
+
+def parent_key(key: str, types: dict[str, Any]) -> str:
+    """The setting that a key such as `data.train.0.weight` reaches into."""
+    return next((known for known in types if key.startswith((f"{known}.", f"{known}["))), key)
+
+
+def nearest_key(key: str, types: dict[str, Any]) -> str:
+    """The key spelt most alike. The last part counts most, since a key is often put in the wrong section."""
+
+    def likeness(known: str) -> float:
+        last_parts = SequenceMatcher(None, name, known.rpartition(".")[2]).ratio()
+        return 2 * last_parts**2 + SequenceMatcher(None, key.lower(), known).ratio()
+
+    name = key.lower().rpartition(".")[2].replace("learning_rate", "lr")
+    return max(types, key=likeness)
+
+
+def apply_layer(cfg: DictConfig, types: dict[str, Any], layer: list[Setting]) -> None:
+    given = {key for key, value in layer if value is not None}
+    # A run's config.yaml spells out the tokenizer, which must not outlive the model that it came with.
+    tokenizer = plain_value(cfg, "tokenizer.path")
+    if "model.path" in given and tokenizer and tokenizer == plain_value(cfg, "model.path"):
+        update(cfg, "tokenizer.path", None)
+    for key, value in layer:
+        parent = parent_key(key, types)
+        if key != parent and parent in SOURCE_KEYS and isinstance(path := plain_value(cfg, parent), str):
+            update(cfg, parent, {"path": path})  # for data.train=FILE data.train.system_prompt=TEXT
+        assign(cfg, key, value, types[parent], label=key)
+    for key, (other, unset) in REPLACES.items():
+        if key in given and other not in given and plain_value(cfg, key) and plain_value(cfg, other):
+            update(cfg, other, unset)
+
+
+def assign(cfg: DictConfig, key: str, value: Any, hint: Any, label: str) -> None:
+    """Set one key, converting text to the type `hint`."""
+    options = alternatives(hint)
+    is_ambiguous = Any in (*options, *get_args(hint)) or len(set(options) - {NoneType}) > 1
+    try:
+        update(
+            cfg, key, map_text(guess, value) if is_ambiguous and not key.startswith(SOURCE_KEYS) else value
+        )
+        number = plain_value(cfg, key)
+        if isinstance(number, float) and not math.isfinite(number):
+            raise ValueError(number)
+    except (OmegaConfBaseException, ValueError, TypeError, IndexError) as error:
+        if hint is Any:
+            raise UserError(f"{label} is not an entry of that list. Entries are numbered from 0.") from error
+        choices = [
+            str(name) for option in options if get_origin(option) is Literal for name in get_args(option)
+        ]
+        names = [TYPE_NAMES.get(get_origin(option) or option) for option in options]
+        expected = " or ".join([*choices, *filter(None, names)]) or str(hint)
+        found = json.dumps(value, ensure_ascii=False, default=str)
+        raise UserError(
+            f"{label} must be {expected}, not {found}.{did_you_mean(str(value), choices)}"
+        ) from error
+
+
+def typed_sources(value: Any, key: str) -> Any:
+    """`data.train` or `data.eval`, in the shape it was given, with each entry checked against `Source`."""
+    if value is None:
+        return None
+    if isinstance(value, str):
+        return shipped_data(value)
+    if isinstance(value, list) and all(isinstance(entry, str | dict) for entry in value):
+        return [typed_sources(entry, key) for entry in value]
+    if isinstance(value, dict):
+        source, types = OmegaConf.structured(Source), key_types(Source)
+        for name, setting in flatten(value.items(), types, origin=f"{key}: "):
+            assign(source, name, setting, types[parent_key(name, types)], label=f"{key}: {name}")
+        if "path" in value:
+            typed = {name: plain_value(source, name) for name in (parent_key(name, types) for name in value)}
+            return {**typed, "path": shipped_data(source.path)}
+    raise UserError(f"{key} must be a path, or a list of paths and {{path: ..., weight: ...}} entries.")
+
+
+def alternatives(hint: Any) -> tuple[Any, ...]:
+    return get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
+
+
+def is_container(hint: Any) -> bool:
+    return any(option is Any or get_origin(option) in (list, dict) for option in alternatives(hint))
+
+
+def guess(text: str) -> Any:
+    """Where the declared type does not decide, text that spells a number or a boolean is one."""
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
+
+
+def update(cfg: DictConfig, key: str, value: Any) -> None:
+    """Set a key, escaped so that omegaconf takes `${...}` and `???` as text."""
+
+    def escape(text: str) -> str:
+        return re.sub(r"^(\\*\?\?\?)\Z", r"\\\1", re.sub(r"(\\*)\$\{", r"\1\1\\${", text))
+
+    OmegaConf.update(cfg, key, map_text(escape, value), merge=False)
+
+
+def plain_value(cfg: DictConfig, key: str) -> Any:
+    value = OmegaConf.select(cfg, key)
+    return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+
+
+def map_text(function: Callable[[str], Any], value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: map_text(function, inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [map_text(function, inner) for inner in value]
+    return function(value) if isinstance(value, str) else value

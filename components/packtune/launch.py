@@ -1,0 +1,88 @@
+"""The last line of every recipe: read the command line, tune the process, and run."""
+
+import argparse
+import ctypes
+import os
+import platform
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+from packtune.errors import UserError
+
+C = TypeVar("C")
+
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+
+
+def run_recipe(main: Callable[[C], None], schema: type[C]) -> None:
+    """Call `main` with the `schema` that the command line describes, here or on `--nproc` ranks."""
+    from packtune.config_file import load_config
+    from packtune.ranks import run_ranks, tied_to_launcher
+    from packtune.validate import validate
+
+    with friendly_errors(), tied_to_launcher():
+        args = parse_run_arguments(argparse.ArgumentParser(allow_abbrev=False), sys.argv[1:])
+        cfg = load_config(schema, args.config, args.overrides)
+        if args.validate:
+            print(validate(cfg))
+        elif args.nproc > 1:
+            config = [] if args.config is None else ["--config", args.config]
+            sys.exit(run_ranks([sys.executable, sys.argv[0], *config, *args.overrides], args.nproc))
+        else:
+            keep_freed_memory()
+            main(cfg)
+
+
+def parse_run_arguments(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespace:
+    parser.add_argument("--config", help="a YAML file, or the name of one that ships")
+    parser.add_argument("--nproc", type=int, default=1, metavar="N", help="ranks to start, one to a GPU")
+    parser.add_argument("--validate", action="store_true", help="check the settings and stop")
+    parser.add_argument(
+        "overrides", nargs="*", default=[], metavar="key=value", help="as in optimizer.lr=1e-4"
+    )
+    args, unknown = parser.parse_known_intermixed_args(argv)
+    if unknown:
+        raise UserError(
+            f"{unknown[0]} is not an option. The options are --config and --nproc; "
+            "settings take no dashes, as in optimizer.lr=1e-4."
+        )
+    if args.nproc < 1:
+        raise UserError(f"--nproc must be 1 or more, not {args.nproc}.")
+    if args.nproc > 1 and "TORCHELASTIC_RUN_ID" in os.environ:
+        raise UserError("torchrun has started the ranks already. Leave out --nproc.")
+    return args
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse freed memory instead of handing it back to the kernel.
+
+    By default every large tensor is a fresh mapping, and its page faults take up to half of a step on CPU.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_MMAP_MAX, 0)
+        libc.mallopt(M_TRIM_THRESHOLD, -1)
+
+
+@contextmanager
+def friendly_errors() -> Iterator[None]:
+    """Exit with one message on a user's mistake or a refusal by the system. Bugs keep their traceback."""
+    try:
+        yield
+    except BrokenPipeError:  # as under `| head`; Python would complain again as it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(128 + signal.SIGPIPE)
+    except (UserError, OSError) as error:
+        print(error_message(error), file=sys.stderr)
+        sys.exit(1)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+
+
+def error_message(error: UserError | OSError) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"Error: {error.filename}: {error.strerror}."
+    return f"Error: {error}"

@@ -1,0 +1,123 @@
+"""Start several ranks on this machine, as torchrun does, and report how they ended.
+
+Ranks get torchrun's environment and meet at a store that the launcher hosts. torchrun's own agent is not used:
+it listens on every interface, and kills ranks that are still saving 30 seconds after Ctrl-C.
+"""
+
+import ctypes
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from packtune.errors import UserError
+from packtune.launch import error_message
+
+LOOPBACK = "127.0.0.1"
+PR_SET_PDEATHSIG = 1  # from Linux's prctl.h
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+# Once a rank has gone no collective can finish, so the others get only this many seconds to tidy up.
+GRACE_AFTER_FAILURE, GRACE_AFTER_STOP = 5, 30
+POLL_SECONDS = 0.05
+
+
+def run_ranks(command: list[str], count: int) -> int:
+    """Run `command` as `count` ranks and return an exit status. A failure's cause is printed once."""
+    import torch
+
+    with socket.create_server((LOOPBACK, 0)) as listener, tempfile.TemporaryDirectory() as reports:
+        port = listener.getsockname()[1]
+        _store = torch.distributed.TCPStore(
+            LOOPBACK, port, is_master=True, master_listen_fd=listener.detach()
+        )
+        env = {
+            "OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // count)),
+            "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+            "NCCL_SOCKET_IFNAME": "lo",
+            **os.environ,
+            **dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(count)),
+            "MASTER_ADDR": LOOPBACK,
+            "MASTER_PORT": str(port),
+            "TORCHELASTIC_USE_AGENT_STORE": "True",
+            "PACKTUNE_LAUNCHER": str(os.getpid()),
+            "PACKTUNE_REPORTS": reports,
+        }
+        # In sessions of their own, ranks get a terminal's Ctrl-C once, from here, and not twice.
+        ranks = [
+            subprocess.Popen(command, env={**env, "RANK": rank, "LOCAL_RANK": rank}, start_new_session=True)
+            for rank in map(str, range(count))
+        ]
+        codes, stopped = wait_for(ranks)
+        if cause := first_cause(codes, Path(reports), stopped):
+            print(cause, file=sys.stderr)
+            return 1
+    return next((code if code > 0 else 128 - code for code in codes if code), 0)
+
+
+def wait_for(ranks: list[subprocess.Popen[bytes]]) -> tuple[list[int | None], bool]:
+    """The ranks' exit codes (None for one that had to be killed), and whether they were asked to stop."""
+    stopped = False
+
+    def pass_on(number: int, _frame: object) -> None:
+        nonlocal stopped
+        stopped = True
+        for rank in ranks:
+            rank.send_signal(number)
+
+    for number in STOP_SIGNALS:
+        signal.signal(number, pass_on)
+    waited = 0.0
+    while None in (codes := [rank.poll() for rank in ranks]):
+        if waited > (GRACE_AFTER_STOP if stopped else GRACE_AFTER_FAILURE):
+            break
+        time.sleep(POLL_SECONDS)
+        waited += POLL_SECONDS if any(codes) else 0
+    for rank in ranks:
+        if rank.poll() is None:
+            os.killpg(rank.pid, signal.SIGKILL)
+            rank.wait()
+    return codes, stopped
+
+
+def first_cause(codes: list[int | None], reports: Path, stopped: bool) -> str | None:
+    """Why the run failed. The other ranks' complaints that a peer has gone are only its echo."""
+    for rank, code in enumerate(codes):
+        if code and code < 0 and not (stopped and -code in STOP_SIGNALS):
+            advice = (
+                " If memory ran out, lower batch.pack_tokens or --nproc." if code == -signal.SIGKILL else ""
+            )
+            return f"Error: rank {rank} was ended by {signal.Signals(-code).name}.{advice}"
+    causes = sorted(reports.glob("*.cause")) or ([] if stopped else sorted(reports.glob("*.echo")))
+    return causes[0].read_text(errors="replace").rstrip() if causes else None
+
+
+@contextmanager
+def tied_to_launcher() -> Iterator[None]:
+    """In a rank that `run_ranks` started: die with the launcher, and leave it to print any error."""
+    launcher = os.environ.pop("PACKTUNE_LAUNCHER", None)
+    if launcher is None:
+        yield
+        return
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != int(launcher):
+        sys.exit(1)
+    try:
+        yield
+    except Exception as error:
+        from torch.distributed import DistError
+
+        rank = os.environ["RANK"]
+        is_echo = isinstance(error, DistError) or (isinstance(error, RuntimeError) and "gloo" in str(error))
+        is_plain = isinstance(error, UserError | OSError)
+        text = error_message(error) if is_plain else f"Rank {rank} failed:\n{traceback.format_exc()}"
+        report = Path(os.environ["PACKTUNE_REPORTS"], f"{time.time_ns()}-{rank}")
+        report.with_suffix(".echo" if is_echo else ".cause").write_text(text, errors="replace")
+        sys.exit(1)
