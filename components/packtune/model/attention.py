@@ -1,0 +1,128 @@
+"""Causal attention within each document of a pack, on the fastest kernel that works here."""
+
+import inspect
+from collections.abc import Callable
+from functools import cache, partial
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from packtune.model.tiled_attention import tiled_attention
+from packtune.packing.pack import Documents, make_documents
+
+Kernel = Callable[[Tensor, Tensor, Tensor, Documents, int | None], Tensor]
+
+
+def varlen_attention(
+    q: Tensor, k: Tensor, v: Tensor, documents: Documents, window: int | None = None
+) -> Tensor:
+    """Attend from q [tokens, heads, size] to k and v [tokens, kv_heads, size]. The result is shaped like q.
+
+    A token sees itself and what came before it in its document, at most `window` tokens in all.
+    """
+    if documents.mask is not None:
+        return _masked_attention(q, k, v, documents.mask, window)
+    return KERNELS[attention_backend(q.device, q.dtype)](q, k, v, documents, window)
+
+
+@cache
+def attention_backend(device: torch.device, dtype: torch.dtype) -> str:
+    """The name of the kernel in use. A flash kernel must first give the right answer to a small problem."""
+    if device.type == "cuda" and dtype in (torch.bfloat16, torch.float16):
+        for name in ("flash-attn", "torch varlen_attn"):
+            if passes_check(KERNELS[name], device, dtype):
+                return name
+    return "per-document"
+
+
+def passes_check(kernel: Kernel, device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether outputs and gradients match the per-document path in fp32, with grouped heads and a shared prefix."""
+    documents = make_documents(
+        [40, 9, 23], [40, 9, 43], torch.cat([torch.arange(49), torch.arange(20), torch.arange(49, 72)])
+    ).to(device)
+
+    def results(attend: Kernel, compute_dtype: torch.dtype, window: int | None) -> list[Tensor]:
+        random = torch.Generator().manual_seed(0)
+        *qkv, upstream = (
+            torch.randn(72, n, 64, generator=random).to(device, compute_dtype) for n in (4, 2, 2, 4)
+        )
+        q, k, v = (tensor.requires_grad_() for tensor in qkv)
+        output = attend(q, k, v, documents, window)
+        return [tensor.float() for tensor in (output, *torch.autograd.grad(output, qkv, upstream))]
+
+    try:
+        with torch.inference_mode(False), torch.enable_grad():
+            return all(
+                (found - expected).norm() < 0.03 * expected.norm()
+                for window in (None, 8)
+                for found, expected in zip(
+                    results(kernel, dtype, window),
+                    results(tiled_attention, torch.float32, window),
+                    strict=True,
+                )
+            )
+    except Exception:  # Not installed, built for another torch or GPU, or called differently: all mean no.
+        return False
+
+
+def _flash_attn(q: Tensor, k: Tensor, v: Tensor, documents: Documents, window: int | None) -> Tensor:
+    from flash_attn import flash_attn_varlen_func
+
+    output: Tensor = flash_attn_varlen_func(
+        q,
+        *_gather_keys(k, v, documents),
+        cu_seqlens_q=documents.query_bounds,
+        cu_seqlens_k=documents.key_bounds,
+        max_seqlen_q=max(documents.query_lengths),
+        max_seqlen_k=max(documents.key_lengths),
+        causal=True,
+        window_size=(window - 1, 0) if window else (-1, -1),
+        deterministic=torch.are_deterministic_algorithms_enabled(),
+    )
+    return output
+
+
+def _torch_varlen(q: Tensor, k: Tensor, v: Tensor, documents: Documents, window: int | None) -> Tensor:
+    output: Tensor = _varlen_attn()(
+        q,
+        *_gather_keys(k, v, documents),
+        documents.query_bounds,
+        documents.key_bounds,
+        max(documents.query_lengths),
+        max(documents.key_lengths),
+        window_size=(window - 1 if window else -1, 0),
+    )
+    return output
+
+
+@cache
+def _varlen_attn() -> Callable[..., Tensor]:
+    from torch.nn.attention.varlen import varlen_attn
+
+    # torch 2.11 takes fewer KV heads as they are. Later releases want to be told.
+    flags = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+    return partial(varlen_attn, **flags)
+
+
+def _gather_keys(k: Tensor, v: Tensor, documents: Documents) -> tuple[Tensor, Tensor]:
+    """Give each document its own copy of its shared prefix. Flash kernels align its queries with the last keys."""
+    rows = documents.key_rows
+    if rows is None:
+        return k, v
+    # Through fp32, so that backward sums the gradients of many branches in fp32.
+    return k.float()[rows].to(k.dtype), v.float()[rows].to(v.dtype)
+
+
+def _masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, window: int | None) -> Tensor:
+    """The reference, for padded rows and a dense mask [rows, 1, length, length]."""
+    q, k, v = (tensor.unflatten(0, (len(mask), -1)).transpose(1, 2) for tensor in (q, k, v))
+    output = scaled_dot_product_attention(q, k, v, mask.triu(1 - window) if window else mask, enable_gqa=True)
+    return output.transpose(1, 2).flatten(0, 1)
+
+
+KERNELS: dict[str, Kernel] = {
+    "flash-attn": _flash_attn,
+    "torch varlen_attn": _torch_varlen,
+    "per-document": tiled_attention,
+}

@@ -1,0 +1,35 @@
+"""The arithmetic that a model spends on a step."""
+
+import numpy as np
+
+from packtune.model.spec import DecoderSpec
+from packtune.packing.schedule import Cost
+from packtune.packing.step import Step
+
+
+def scheduling_cost(spec: DecoderSpec) -> Cost:
+    """What the scheduler needs to know of the model."""
+    return Cost(
+        quadratic=spec.heads * spec.head_size / spec.layer_parameters,
+        gathered=2 * spec.kv_heads * spec.head_size / activations_per_token(spec),
+    )
+
+
+def activations_per_token(spec: DecoderSpec) -> int:
+    """About how many numbers one layer keeps of each token for backward."""
+    return 4 * spec.hidden_size + 2 * (spec.heads + spec.kv_heads) * spec.head_size + 3 * spec.mlp_size
+
+
+def step_flops(spec: DecoderSpec, step: Step) -> float:
+    """Forward and backward over all ranks, less what sharing, masking and windows save. Recomputing does not count."""
+    after_last_attention = spec.layer_parameters - spec.qkv_parameters
+    per_computed = spec.layers * spec.layer_parameters - after_last_attention
+    per_scored = after_last_attention + spec.vocab_size * spec.hidden_size
+    firsts, ends = np.array(step.spans, dtype=np.float64).T
+    pairs = 0.0
+    for window in set(spec.windows):
+        # A sample of n tokens has n^2 / 2 pairs of query and key, less the triangle outside its window.
+        inside = [np.square(n) - np.square(np.maximum(n - (window or np.inf), 0)) for n in (firsts, ends)]
+        pairs += spec.windows.count(window) * float((inside[1] - inside[0]).sum()) / 2
+    products = step.computed_tokens * per_computed + step.scored_tokens * per_scored
+    return 6.0 * (products + 2 * pairs * spec.heads * spec.head_size)

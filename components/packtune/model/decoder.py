@@ -1,0 +1,158 @@
+"""One decoder for Llama, Mistral and Qwen, on flat [tokens, hidden] activations.
+
+Parameters have Hugging Face's names and shapes. They stay in fp32, so that small updates are not rounded
+away, and each layer casts them to the activations' type as it goes.
+"""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear, silu
+from torch.utils.checkpoint import checkpoint
+
+from packtune.model.attention import varlen_attention
+from packtune.model.loss import Score, score, summed_loss, token_log_probs
+from packtune.model.rope import rotate, rotation
+from packtune.model.spec import DecoderSpec
+from packtune.packing.pack import Documents, Pack
+
+
+def project(x: Tensor, *layers: nn.Linear) -> Tensor:
+    """Several linear layers of one input as one matrix product. Their outputs come side by side."""
+    weight = torch.cat([layer.weight.to(x.dtype) for layer in layers])
+    biases = [layer.bias.to(x.dtype) for layer in layers if layer.bias is not None]
+    return linear(x, weight, torch.cat(biases) if biases else None)
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, size: int, eps: float) -> None:
+        super().__init__()
+        self.weight, self.eps = nn.Parameter(torch.ones(size)), eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        wide = x.float()
+        return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + self.eps) * self.weight).to(x.dtype)
+
+
+class Attention(nn.Module):
+    def __init__(self, spec: DecoderSpec) -> None:
+        super().__init__()
+        self.head_counts, self.head_size = [spec.heads, spec.kv_heads, spec.kv_heads], spec.head_size
+        self.q_proj, self.k_proj, self.v_proj = (
+            nn.Linear(spec.hidden_size, heads * spec.head_size, bias=spec.qkv_bias)
+            for heads in self.head_counts
+        )
+        self.o_proj = nn.Linear(spec.heads * spec.head_size, spec.hidden_size, bias=spec.output_bias)
+        self.q_norm, self.k_norm = (
+            RMSNorm(spec.head_size, spec.norm_eps) if spec.qk_norm else nn.Identity() for _ in range(2)
+        )
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries, keys and values, each [tokens, its heads, head_size]."""
+        heads = project(x, self.q_proj, self.k_proj, self.v_proj).unflatten(1, (-1, self.head_size))
+        q, k, v = heads.split(self.head_counts, dim=1)
+        return rotate(self.q_norm(q), cos, sin), rotate(self.k_norm(k), cos, sin), v
+
+
+class MLP(nn.Module):
+    def __init__(self, spec: DecoderSpec) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(spec.hidden_size, spec.mlp_size, bias=spec.mlp_bias)
+        self.up_proj = nn.Linear(spec.hidden_size, spec.mlp_size, bias=spec.mlp_bias)
+        self.down_proj = nn.Linear(spec.mlp_size, spec.hidden_size, bias=spec.mlp_bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, up = project(x, self.gate_proj, self.up_proj).chunk(2, dim=-1)
+        return project(silu(gate) * up, self.down_proj)
+
+
+class Layer(nn.Module):
+    def __init__(self, spec: DecoderSpec, window: int | None) -> None:
+        super().__init__()
+        self.window = window
+        self.input_layernorm = RMSNorm(spec.hidden_size, spec.norm_eps)
+        self.self_attn = Attention(spec)
+        self.post_attention_layernorm = RMSNorm(spec.hidden_size, spec.norm_eps)
+        self.mlp = MLP(spec)
+
+    def forward(
+        self, x: Tensor, cos: Tensor, sin: Tensor, documents: Documents, rows: Tensor | None
+    ) -> Tensor:
+        """The layer's output, for the given `rows` only or for all."""
+        attended = varlen_attention(*self.before_attention(x, cos, sin), documents, self.window).flatten(1)
+        if rows is not None:
+            x, attended = x[rows], attended[rows]
+        return self.after_attention(x, attended)
+
+    def before_attention(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return self.self_attn.forward(self.input_layernorm(x), cos, sin)
+
+    def after_attention(self, x: Tensor, attended: Tensor) -> Tensor:
+        x = x + project(attended, self.self_attn.o_proj)
+        return x + self.mlp.forward(self.post_attention_layernorm(x))
+
+
+class Trunk(nn.Module):
+    """Holds all but the head, as Hugging Face's `model` does."""
+
+    def __init__(self, spec: DecoderSpec) -> None:
+        super().__init__()
+        table = torch.empty(spec.vocab_size, spec.hidden_size)
+        self.embed_tokens = nn.Embedding.from_pretrained(table, freeze=False, padding_idx=spec.pad_token_id)
+        self.layers = nn.ModuleList(Layer(spec, window) for window in spec.windows)
+        self.norm = RMSNorm(spec.hidden_size, spec.norm_eps)
+
+
+class Decoder(nn.Module):
+    """Computes in `dtype`. Its weights mean nothing until `load_weights` or `init_weights` has run."""
+
+    def __init__(self, spec: DecoderSpec, dtype: torch.dtype = torch.float32) -> None:
+        super().__init__()
+        self.spec, self.dtype = spec, dtype
+        self.checkpoint_layers = 0  # this many layers, from the first, keep no activations and run twice
+        self.score: Score = score
+        self.model = Trunk(spec)
+        self.lm_head = (
+            None if spec.tied_embeddings else nn.Linear(spec.hidden_size, spec.vocab_size, bias=False)
+        )
+
+    def forward(self, pack: Pack) -> Tensor:
+        """The loss, summed over the pack's trained tokens."""
+        hidden = self.hidden(pack, pack.target_rows)
+        return summed_loss(hidden, self.head, pack.targets, pack.target_counts, self.score)
+
+    def log_probs(self, pack: Pack) -> Tensor:
+        """The log-probability of each trained token, sample after sample, with gradients."""
+        return token_log_probs(self.hidden(pack, pack.target_rows), self.head, pack.targets)[
+            pack.target_order
+        ]
+
+    def logits(self, pack: Pack) -> Tensor:
+        """[tokens, vocabulary], for a look at a small pack. Training never builds this."""
+        return linear(self.hidden(pack), self.head.to(self.dtype))
+
+    @property
+    def head(self) -> Tensor:
+        return (self.model.embed_tokens if self.lm_head is None else self.lm_head).weight
+
+    def hidden(self, pack: Pack, rows: Tensor | None = None) -> Tensor:
+        """The head's input at `rows`, or at all rows. Past its attention, the last layer computes no others."""
+        x: Tensor = self.model.embed_tokens(pack.input_ids).to(self.dtype)
+        cos, sin = (
+            part.to(self.dtype) for part in rotation(pack.position_ids, self.spec.rope, self.spec.head_size)
+        )
+        for number, layer in enumerate(self.model.layers, start=1):
+            inputs = (x, cos, sin, pack.documents, rows if number == self.spec.layers else None)
+            recompute = number <= self.checkpoint_layers and torch.is_grad_enabled()
+            x = checkpoint(layer, *inputs, use_reentrant=False) if recompute else layer(*inputs)
+        return self.model.norm.forward(x)
+
+
+def compile_layers(model: Decoder) -> None:
+    """Compile what lies on either side of attention, and the loss.
+
+    All layers share the same code, and the token count is symbolic, so three graphs serve every pack.
+    """
+    for layer in model.model.layers:
+        for name in ("before_attention", "after_attention"):
+            setattr(layer, name, torch.compile(getattr(layer, name), dynamic=True, fullgraph=True))
+    model.score = torch.compile(score, dynamic=True, fullgraph=True)

@@ -1,0 +1,42 @@
+"""Find the tokens that samples have in common at their start.
+
+In sorted order a sample shares at least as much with the one before it as with any earlier one. So one
+number per sample, the length of that shared start, describes the whole tree of prefixes.
+"""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from packtune.data.rows import Sample
+
+
+def sort_by_prefix(samples: Sequence[Sample]) -> list[Sample]:
+    """Bring samples that start alike together. Any dictionary order will do, and that of bytes is quickest."""
+    return sorted(samples, key=lambda sample: sample.input_ids.tobytes())
+
+
+def shared_lengths(samples: Sequence[Sample]) -> list[int]:
+    """How many leading tokens each sample shares with the one before it."""
+    return [0] + [_common_length(a.input_ids, b.input_ids) for a, b in pairwise(samples)]
+
+
+def _common_length(a: NDArray[np.int32], b: NDArray[np.int32]) -> int:
+    length = min(len(a), len(b))
+    differs = a[:length] != b[:length]
+    first = int(differs.argmax())
+    return first if differs[first] else length
+
+
+def count_distinct_targets(samples: Sequence[Sample], shared: Sequence[int]) -> int:
+    """The trained tokens of `samples`, with a shared one counted once."""
+    total = 0
+    counted = np.zeros(0, dtype=np.bool_)  # along the previous sample
+    for sample, length in zip(samples, shared, strict=True):
+        trained = sample.trained.copy()
+        trained[:length] |= counted[:length]
+        total += np.count_nonzero(trained) - np.count_nonzero(counted[:length])
+        counted = trained
+    return int(total)

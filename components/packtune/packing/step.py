@@ -1,0 +1,80 @@
+"""From one step's rows to one rank's packs, with the counts of the whole step."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+
+from packtune.data.rows import Location, Sample
+from packtune.packing.config import BatchConfig
+from packtune.packing.pack import FILLER_TOKENS, Pack, filler, pack, pad
+from packtune.packing.prefixes import count_distinct_targets, shared_lengths, sort_by_prefix
+from packtune.packing.schedule import Cost, schedule, schedule_padded
+from packtune.packing.steps import Batch, Cursor
+
+
+@dataclass(frozen=True)
+class Step:
+    """`packs` are this rank's, and every rank has as many. The counts are over all ranks."""
+
+    packs: list[Pack]
+    locations: list[Location]
+    cursor: Cursor
+    valid_tokens: int
+    loss_tokens: int
+    scored_tokens: int  # rows that go through the head: the loss tokens, a shared one once
+    spans: list[
+        tuple[int, int]
+    ]  # the positions computed of each sample, filler and padding too: (first, end)
+    split_samples: int = 0
+
+    @property
+    def rows(self) -> int:
+        return len(self.locations)
+
+    @property
+    def computed_tokens(self) -> int:
+        return sum(end - first for first, end in self.spans)
+
+
+def pack_step(batch: Batch, cfg: BatchConfig, cost: Cost = Cost(), rank: int = 0, ranks: int = 1) -> Step:
+    """Schedule the step for all `ranks`, and build the packs of this `rank`."""
+    samples = [sample for row in batch.rows for sample in row.samples]
+    sharing = cfg.packing and cfg.share_prefixes
+    if sharing:
+        samples = sort_by_prefix(samples)
+    lengths = [len(sample.input_ids) for sample in samples]
+    shared = shared_lengths(samples) if sharing else [0] * len(samples)
+    capacity = cfg.pack_tokens or len(samples) * max(lengths)
+    plan = (
+        schedule(lengths, capacity, ranks, cost, shared)
+        if cfg.packing
+        else schedule_padded(lengths, capacity, ranks)
+    )
+
+    spans: list[tuple[int, int]] = []
+    scored_tokens = 0
+    for numbers in chain.from_iterable(plan):
+        members, ends = [samples[n] for n in numbers], [lengths[n] for n in numbers]
+        if not members:
+            spans.append((0, FILLER_TOKENS))
+            continue
+        firsts = shared_lengths(members) if sharing else [0] * len(members)
+        spans += zip(firsts, ends if cfg.packing else [max(ends)] * len(ends), strict=True)
+        scored_tokens += count_distinct_targets(members, firsts)
+    return Step(
+        packs=[_build([samples[n] for n in each_rank[rank]], cfg) for each_rank in plan],
+        locations=[row.location for row in batch.rows],
+        cursor=batch.cursor,
+        valid_tokens=sum(lengths),
+        loss_tokens=int(sum(np.count_nonzero(sample.trained) for sample in samples)),
+        scored_tokens=scored_tokens,
+        spans=spans,
+    )
+
+
+def _build(samples: Sequence[Sample], cfg: BatchConfig) -> Pack:
+    if not samples:
+        return filler()
+    return pack(samples, cfg.share_prefixes) if cfg.packing else pad(samples)
