@@ -1,0 +1,97 @@
+"""Which of a file's columns holds which part of a row, and what shape those parts make."""
+
+from collections.abc import Collection
+from functools import lru_cache
+from typing import Any
+
+from packtune.data.config import Source
+from packtune.data.values import is_empty
+from packtune.errors import UserError
+
+# packtune's name for each part of a row, and the other columns that are taken for it.
+SYNONYMS = {
+    "messages": "conversations conversation chat dialog dialogue",
+    "prompt": "prompts instruction instructions question questions query problem user human",
+    "input": "inputs",
+    "context": "passage choices options documents",
+    "completion": "completions output outputs response responses answer answers solution target targets "
+    "assistant",
+    "reasoning": "reasoning_content thinking complex_cot",
+    "history": "",
+    "system": "system_prompt system_message system_instruction",
+    "tools": "functions",
+    "images": "image audio audios video videos",
+    "text": "",
+    "input_ids": "",
+    "labels": "",
+    "attention_mask": "",
+    "completion_mask": "assistant_masks assistant_mask loss_mask",
+    "position_ids": "",
+    "seq_lengths": "",
+}
+_NAMES = {column: name for name, others in SYNONYMS.items() for column in (name, *others.split())}
+
+ColumnMap = tuple[tuple[str, str], ...]  # (packtune's name, the file's column)
+
+
+def _plain(column: str) -> str:
+    return "_".join(column.strip("\ufeff").lower().replace("-", " ").split())
+
+
+def column_map(source: Source) -> ColumnMap:
+    """The source's `columns`, under packtune's own names."""
+    if unknown := [name for name in source.columns if _plain(name) not in _NAMES]:
+        raise UserError(
+            f"{source.path}: `columns` has the unknown name {unknown[0]!r}. Write packtune's name first, "
+            f"then the file's column, as in {{prompt: COLUMN}}. The names are {', '.join(SYNONYMS)}."
+        )
+    return tuple((_NAMES[_plain(name)], column) for name, column in source.columns.items())
+
+
+@lru_cache(maxsize=256)
+def name_columns(columns: tuple[str, ...], mapping: ColumnMap) -> ColumnMap:
+    """Those of the `columns` that are mapped or known, whatever their case and spacing."""
+    named = []
+    for name, wanted in mapping:
+        alike = [column for column in columns if wanted and _plain(column) == _plain(wanted)]
+        named += [(name, column) for column in ([wanted] if wanted in alike else alike)]
+    taken = {column for _, column in named}
+    known = [(_NAMES.get(_plain(column)), column) for column in columns if column not in taken]
+    return (*named, *((name, column) for name, column in known if name and name not in dict(mapping)))
+
+
+def find_parts(record: dict[str, Any], mapping: ColumnMap) -> dict[str, Any]:
+    """A record's values that are not null, by packtune's names."""
+    parts: dict[str, Any] = {}
+    named = name_columns(tuple(record), mapping)
+    for name, column in named:
+        value = record[column]
+        if value is not None and (name not in parts or is_empty(parts[name])):
+            parts[name] = value
+        elif not is_empty(value) and value != parts[name]:
+            rivals = [column for other, column in named if other == name]
+            raise UserError(
+                f"each of the columns {rivals} could be the {name}; "
+                f"choose one in the source, as in `columns: {{{name}: {column!r}}}`"
+            )
+    return parts
+
+
+def shape_of(names: Collection[str]) -> str | None:
+    """The richest shape that parts with these names make."""
+    if "input_ids" in names:
+        return "input_ids"
+    if "messages" in names:
+        return "messages"
+    if "completion" in names and ("prompt" in names or "input" in names or "context" in names):
+        return "pair"
+    return "text" if "text" in names else None
+
+
+def unknown_shape(columns: Collection[str]) -> str:
+    return (
+        f"the columns {[column[:40] for column in columns][:30]} match no known shape: messages (OpenAI), "
+        "conversations (ShareGPT), instruction + output (Alpaca), prompt + completion, question + answer, "
+        "text, or input_ids. Map yours in the source, as in "
+        "`{path: FILE, columns: {prompt: COLUMN, completion: COLUMN}}`"
+    )

@@ -1,0 +1,141 @@
+"""Find a source's files, and stream their rows."""
+
+import glob
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from urllib.parse import unquote
+
+from packtune.data.columns import ColumnMap, column_map, name_columns
+from packtune.data.config import Source
+from packtune.data.formats import to_content
+from packtune.data.records import Records, json_records, text_records
+from packtune.data.rows import INVALID, Location, Row
+from packtune.data.tables import csv_records, parquet_records
+from packtune.data.values import as_object
+from packtune.errors import UserError
+
+_KINDS = {"jsonl": "json", "json": "json", "ndjson": "json", "parquet": "parquet"}
+_KINDS |= {"csv": "csv", "tsv": "csv", "txt": "text", "md": "text"}
+_READABLE = f"packtune reads .{', .'.join(_KINDS)}, and the text formats also as .gz or .zst"
+# Data that cannot be read is an error in a folder too, lest it be left out unseen.
+_OTHER_DATA = re.compile(r".*\.(arrow|feather|xlsx?|ods|zip|tar|tgz|gz|zstd?|bz2|xz|lz4|7z)", re.I)
+_NOT_DATA = re.compile(
+    r"(\.|~\$).*|index-cache|__macosx|licen[cs]es|(dataset_infos?|dataset_dict)\.json"
+    r"|(readme([-_.].*)?|licen[cs]e([-.].*)?|copying|notice|changelog)\.(txt|md)",
+    re.I,
+)
+
+
+def find_files(path: str) -> list[Path]:
+    """The sorted data files that a path, glob, folder or `hf://datasets/OWNER/NAME/...` stands for."""
+    local = _download(path) if path.startswith("hf://") else Path(path).expanduser()
+    try:
+        if local.is_file():
+            return [local]
+        # What exists is taken as it is, brackets and all. The rest is a pattern.
+        root = next(folder for folder in (local, *local.parents) if folder.exists())
+        matches = glob.glob(str(local.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
+        if not matches or not path:
+            hint = "" if path.startswith("hf://") else " (A dataset on the hub is hf://datasets/OWNER/NAME.)"
+            raise UserError(f"No such file or folder: {path}. Check the path.{hint}")
+        wanted = [root / match for match in matches if not any(map(_NOT_DATA.fullmatch, Path(match).parts))]
+        found = sorted((file for match in wanted for file in _data_files(match)), reverse=True)
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error}.") from None
+    files = sorted({(file.parent.resolve(), file.name): file for file in found}.values())
+    if not files:
+        raise UserError(f"{path} holds no data files: {_READABLE}.")
+    if root == local:
+        _refuse_mixed_splits(path, [str(file.relative_to(root)) for file in files])
+    return files
+
+
+def read_rows(file: Path, source: Source) -> Iterator[Row]:
+    """Stream a file's rows. A bad row comes out dropped; a fault of the whole file raises UserError."""
+    name, mapping = str(file), column_map(source)
+    unseen, columns = {part: column for part, column in mapping if column}, set()
+    try:
+        for line, record in _records(file, source, mapping):
+            try:
+                if isinstance(record, UserError):
+                    raise record
+                record = as_object(record, "the row")
+                if unseen:
+                    columns.update(record)
+                    for part, _ in name_columns(tuple(record), mapping):
+                        unseen.pop(part, None)
+                row = Row(Location(name, line), to_content(record, source, mapping))
+            except UserError as error:
+                row = Row(Location(name, line)).drop(INVALID, str(error))
+            yield row
+    except (OSError, EOFError, zlib.error) as error:
+        raise UserError(f"{file} cannot be read: {error}. Is it whole, and what its name says?") from None
+    if unseen and columns:
+        missing = list(unseen.values())
+        raise UserError(f"{file} has no column {missing[0]!r}, only {sorted(columns)}. Mend `columns`.")
+
+
+def _kind(file: Path) -> str | None:
+    """The format, by the file's name. Notepad saves data.jsonl as data.jsonl.txt."""
+    name = re.sub(r"(?<!parquet)\.(gz|zstd?)$", "", file.name.lower())
+    name = re.sub(r"(\.(jsonl?|[ct]sv))\.txt$", r"\1", name)
+    return _KINDS.get(Path(name).suffix[1:])
+
+
+def _records(file: Path, source: Source, mapping: ColumnMap) -> Records:
+    match _kind(file):
+        case "json":
+            return json_records(file)
+        case "csv":
+            return csv_records(file, mapping)
+        case "parquet":
+            return parquet_records(file)
+        case "text":
+            return text_records(file, source.split_text)
+    raise UserError(f"{file}: {_READABLE}. Save it as one of those, or leave it out with a glob.")
+
+
+def _data_files(path: Path) -> Iterator[Path]:
+    if path.is_dir():
+        for child in path.iterdir():
+            if not _NOT_DATA.fullmatch(child.name):
+                yield from _data_files(child)
+    elif _kind(path) or _OTHER_DATA.fullmatch(path.name):
+        yield path
+
+
+def _refuse_mixed_splits(path: str, names: list[str]) -> None:
+    """A dataset's folder usually holds its test set too, which must not be trained on by accident."""
+    words = {name: set(re.findall("[a-z]+", name.lower())) for name in names}
+    train = [name for name in names if words[name] & {"train", "training"}]
+    test = [name for name in names if words[name] & {"test", "val", "valid", "validation", "eval", "dev"}]
+    if train and test and train != test:
+        folder = path.rstrip("/")
+        raise UserError(
+            f"{path} holds more than one split, such as {train[0]} and {test[0]}. "
+            f"Choose with a glob, as in '{folder}/**/*train*', or take them all with '{folder}/**'."
+        )
+
+
+def _download(path: str) -> Path:
+    """Fetch what an hf:// path stands for, and return that path within the hub's local cache."""
+    from huggingface_hub import snapshot_download
+
+    parsed = re.fullmatch(r"hf://datasets/([^/@]+/[^/@]+)(?:@(refs/\w+/\w+|[^/]+))?/*(.*?)/*", path)
+    if not parsed:
+        raise UserError(f"{path}: write hf://datasets/OWNER/NAME, then any @REVISION and /FILE or /GLOB.")
+    repo, revision, inside = parsed.groups(default="")
+    stems = {glob.escape(inside), inside.replace("**/", "*")}  # to the hub, * also matches slashes
+    patterns = sorted(stem + rest for stem in stems for rest in ("", "/*")) if inside else None
+    try:
+        folder = snapshot_download(
+            repo, repo_type="dataset", revision=unquote(revision) or None, allow_patterns=patterns
+        )
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"{path} could not be fetched ({type(error).__name__}). "
+            "Check the name and the network, and run `hf auth login` if the dataset is private or gated."
+        ) from error
+    return Path(folder) / inside

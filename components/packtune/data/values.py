@@ -1,0 +1,111 @@
+"""Check single values of a row: text, lists and JSON. A bad one raises UserError."""
+
+import json
+import reprlib
+from datetime import date
+from decimal import Decimal
+from typing import Any
+
+from packtune.errors import UserError
+
+MAX_CHARACTERS = 32_000_000
+MAX_DEPTH = 100
+TOO_LARGE = f"the row has over {MAX_CHARACTERS:,} characters; split it"
+TOO_DEEP = f"the row is nested over {MAX_DEPTH} levels deep; flatten it"
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        repeated = next(key for key, value in pairs if found.pop(key, pairs) is pairs)
+        raise UserError(f"the key {repeated!r} is given twice; remove one")
+    return found
+
+
+class _Float(float):
+    """A number that prints as it was written: 1.50, not 1.5."""
+
+    def __init__(self, digits: str) -> None:
+        self.digits = digits
+
+    def __str__(self) -> str:
+        return self.digits
+
+
+# orjson would round long numbers and keep the last of two equal keys. pandas writes NaN for "no value".
+_DECODER = json.JSONDecoder(
+    object_pairs_hook=_without_repeats,
+    parse_float=_Float,
+    parse_constant=lambda name: None if name == "NaN" else _Float(name),
+    strict=False,
+)
+
+
+def parse_json(text: str, what: str) -> Any:
+    """The value of a JSON `text`, within the limits on size and nesting."""
+    if len(text) > MAX_CHARACTERS:
+        raise UserError(TOO_LARGE)
+    try:
+        value = _DECODER.decode(text)
+    except json.JSONDecodeError as error:
+        raise UserError(f"{what} is not valid JSON: {json_fault(error)}") from None
+    except RecursionError:
+        raise UserError(TOO_DEEP) from None
+    except ValueError as error:
+        raise UserError(str(error)) from None
+    if text.count("[") + text.count("{") > MAX_DEPTH and not isinstance(value, str):
+        level = [value]
+        for _ in range(MAX_DEPTH):
+            inside = (v for item in level for v in (item.values() if isinstance(item, dict) else item))
+            level = [v for v in inside if isinstance(v, (dict, list))]
+        if level:
+            raise UserError(TOO_DEEP)
+    return value
+
+
+def json_fault(error: json.JSONDecodeError) -> str:
+    return f"{error.msg.removesuffix(' at')} near {error.doc[max(error.pos - 20, 0) : error.pos + 20]!r}"
+
+
+def as_text(value: Any, what: str) -> str:
+    """A string as it is, and a number, date or truth value as its text."""
+    if isinstance(value, str):
+        try:
+            if not value.isascii():
+                value.encode()
+        except UnicodeEncodeError as error:  # undecodable bytes are read as lone surrogates
+            near = value[max(error.start - 20, 0) : error.start + 20]
+            raise UserError(f"{what} is not valid UTF-8 near {near!r}; save the file as UTF-8") from None
+        return value
+    if isinstance(value, bool):
+        return json.dumps(value)
+    if isinstance(value, (int, float, Decimal, date)):
+        return str(value)
+    if value is None:
+        raise UserError(f"{what} has no value; fill it in")
+    raise UserError(f"{what} should be text, not {reprlib.repr(value)}; write it as one string")
+
+
+def as_object(value: Any, what: str) -> dict[str, Any]:
+    """An object, given as one or as JSON text."""
+    value = parse_json(value, what) if isinstance(value, str) else value
+    if not isinstance(value, dict):
+        raise UserError(f"{what} should be an object, {{...}}, not {reprlib.repr(value)}")
+    return value
+
+
+def as_list(value: Any, what: str) -> list[Any]:
+    """A list, given as one, as its only object, or as JSON text."""
+    value = parse_json(value, what) if isinstance(value, str) else value
+    if not isinstance(value, (list, dict)):
+        raise UserError(f"{what} should be a list, [...], not {reprlib.repr(value)}")
+    return value if isinstance(value, list) else [value]
+
+
+def to_json(value: Any, what: str) -> str:
+    return as_text(json.dumps(value, ensure_ascii=False, default=lambda item: as_text(item, what)), what)
+
+
+def is_empty(value: Any) -> bool:
+    """Null and the like, but not the number 0."""
+    return not value and not isinstance(value, (int, float, Decimal))
