@@ -1,0 +1,51 @@
+"""Stages that hold samples to a length and drop those with nothing to learn."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from packtune.data.rows import NOTHING_TO_LEARN, TOO_LONG, Row, Sample, Text
+
+
+def limit_length(rows: list[Row], max_length: int | None, truncate: bool = False) -> list[Row]:
+    """Split plain text at `max_length` tokens. Drop any other longer row, or cut it if `truncate`."""
+    limited = []
+    for row in rows:
+        longest = max((len(sample.input_ids) for sample in row.samples), default=0)
+        if max_length is None or longest <= max_length:
+            limited.append(row)
+        elif isinstance(row.content, Text):
+            pieces = (piece for sample in row.samples for piece in split_sample(sample, max_length))
+            limited.extend(replace(row, samples=(piece,)) for piece in pieces)
+        elif truncate:
+            cut = tuple(Sample(ids[:max_length], trained[:max_length]) for ids, trained in row.samples)
+            limited.append(replace(row, samples=cut, truncated=True))
+        else:
+            limited.append(row.drop(TOO_LONG, f"{longest:,} tokens, over the limit of {max_length:,}"))
+    return limited
+
+
+def split_sample(sample: Sample, max_length: int) -> list[Sample]:
+    """Pieces that overlap by one token, so that every target is still trained exactly once."""
+    pieces = []
+    for start in range(0, len(sample.input_ids) - 1, max_length - 1):
+        trained = sample.trained[start : start + max_length].copy()
+        trained[0] = False
+        pieces.append(Sample(sample.input_ids[start : start + max_length], trained))
+    return pieces
+
+
+def filter_empty_labels(rows: list[Row]) -> list[Row]:
+    """Remove the samples that have no target, and drop the rows that are left without a sample."""
+    filtered = []
+    for row in rows:
+        # Nothing predicts a sample's first token, so that one never counts.
+        useful = tuple(sample for sample in row.samples if np.count_nonzero(sample.trained[1:]))
+        if row.dropped or 0 < len(useful) == len(row.samples):
+            filtered.append(row)
+        elif useful:
+            filtered.append(replace(row, samples=useful))
+        else:
+            cause = "truncation left no token to train" if row.truncated else "no token to train"
+            filtered.append(row.drop(NOTHING_TO_LEARN, cause))
+    return filtered

@@ -1,0 +1,74 @@
+"""The ledger as plain text."""
+
+import re
+from itertools import islice
+
+import numpy as np
+
+from packtune.data.blend import count_draws
+from packtune.data.ledger import Ledger, Tally
+from packtune.data.rows import Row
+
+BAR_WIDTH = 40
+# Control characters but tab and newline, marks that turn the direction of text, and lone surrogates.
+UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Spell out whatever a terminal would act on, so that text from a file stays text."""
+    return UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def format_ledger(ledger: Ledger, listed: int | None = 3, bins: int = 6) -> str:
+    """The counts, the first `listed` dropped rows for each reason (None: all) and the histogram."""
+    total = ledger.total
+    notes = {"truncated": total.truncated, "held out for evaluation": ledger.held_out}
+    lines = [
+        f"{ledger.setting}: {total.rows:,} rows read, {total.kept:,} kept, {total.dropped.total():,} dropped"
+    ]
+    if total.kept:
+        kept = f"  kept: {total.samples:,} samples, {total.tokens:,} tokens, {total.loss_tokens:,} of them trained"
+        lines.append(kept + "".join(f"; {count:,} rows {note}" for note, count in notes.items() if count))
+    for reason, count in total.dropped.items():
+        lines.append(f"  dropped as {reason}: {count:,}")
+        lines += [f"    {format_dropped(row)}" for row in islice(ledger.dropped_rows(reason), listed)]
+        if listed is not None and count > listed:
+            lines.append(f"    and {count - listed:,} more, which `packtune inspect` lists")
+    if len(ledger.accounts) > 1 and total.kept:
+        lines += _format_sources(ledger)
+    if total.rows_by_length:
+        lines += _format_lengths(total, bins)
+    return printable("\n".join(lines))
+
+
+def format_dropped(row: Row) -> str:
+    return printable(f"{row.location}: {row.cause or row.dropped}")
+
+
+def _format_sources(ledger: Ledger) -> list[str]:
+    sizes = [len(account.rows) - account.held_out for account in ledger.accounts]
+    draws = count_draws(ledger.weights, sum(sizes)) if ledger.weights else sizes
+    tallies = [account.rows.tally for account in ledger.accounts]
+    tokens = [drawn * tally.tokens / max(tally.kept, 1) for drawn, tally in zip(draws, tallies, strict=True)]
+    lines = ["  in an epoch:"]
+    for account, size, drawn, drawn_tokens in zip(ledger.accounts, sizes, draws, tokens, strict=True):
+        line = f"    {account.source.path}: {drawn / sum(draws):.1%} of rows, "
+        line += f"{drawn_tokens / (sum(tokens) or 1):.1%} of tokens, {drawn:,} draws from {size:,} rows"
+        if drawn > size > 0:
+            line += f", each repeated {drawn / size:.2f} times"
+        elif drawn < size:
+            line += f", {size - drawn:,} left over for later epochs"
+        lines.append(line)
+    return lines
+
+
+def _format_lengths(tally: Tally, bins: int) -> list[str]:
+    lengths, rows = tally.lengths()
+    # Lengths have long tails, so each bin is wider than the last by the same factor.
+    edges = np.unique(np.geomspace(max(lengths[0], 1), lengths[-1] + 1, bins + 1).round().astype(int))
+    counts, _ = np.histogram(lengths, edges, weights=rows)
+    lines = ["  tokens in a row: " + ", ".join(f"{name} {n:,}" for name, n in tally.percentiles().items())]
+    for low, high, count in zip(edges, edges[1:] - 1, counts, strict=False):
+        bar = "#" * int(np.ceil(BAR_WIDTH * count / counts.max()))
+        lines.append(f"  {low:>9,} to {high:<9,} {bar:<{BAR_WIDTH}} {count:,}")
+    return lines

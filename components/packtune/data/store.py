@@ -1,0 +1,141 @@
+"""The token store: one source's rows, written once and then memory-mapped.
+
+A store is a folder of flat little-endian arrays and JSON:
+
+    tokens.bin     int32, the kept samples back to back
+    trained.bin    bool, one for each token
+    samples.bin    int64, each sample's length
+    rows.bin       int64, each kept row's number of samples
+    places.bin     int64 [rows, 4]: file number, line, number among the rows read, truncated
+    dropped.jsonl  [file number, line, reason, cause] for each dropped row
+    summary.json   the tally, and the hash of each file above
+"""
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from packtune.data.describe import hash_file, hash_value
+from packtune.data.ledger import Tally
+from packtune.data.rows import Location, Row, Sample
+from packtune.errors import UserError
+
+FORMAT = 1
+CONTENT = ("tokens.bin", "trained.bin", "samples.bin", "rows.bin")  # all that training depends on
+PARTS = (*CONTENT, "places.bin", "dropped.jsonl")
+
+
+def write_store(folder: Path, chunks: Iterable[list[Row]], files: Sequence[str]) -> None:
+    """Write rows from `files`. Only the files' numbers are stored, so the data may move."""
+    tally, max_token_id = Tally(), 0
+    file_numbers = {file: number for number, file in enumerate(files)}
+    with ExitStack() as stack:
+        out = {name: stack.enter_context((folder / name).open("wb")) for name in PARTS}
+        for chunk in chunks:
+            kept, places = [], []
+            for number, row in enumerate(chunk, tally.rows + 1):
+                tally.count(row)
+                place = file_numbers.setdefault(row.location.file, len(file_numbers)), row.location.line
+                if row.dropped:
+                    out["dropped.jsonl"].write(json.dumps([*place, row.dropped, row.cause]).encode() + b"\n")
+                else:
+                    kept.append(row)
+                    places.append((*place, number, row.truncated))
+            if kept:
+                arrays = _flatten(kept) | {"places.bin": np.array(places, dtype="<i8")}
+                max_token_id = max(max_token_id, int(arrays["tokens.bin"].max()))
+                for name, array in arrays.items():
+                    out[name].write(array.data)
+    summary = {
+        "tally": {k: list(v.items()) if isinstance(v, Counter) else v for k, v in vars(tally).items()},
+        "max_token_id": max_token_id,
+        "other_files": list(file_numbers)[len(files) :],  # named by a stage that makes rows of its own
+        "hashes": {name: hash_file(folder / name) for name in PARTS},
+    }
+    text = json.dumps(summary)
+    (folder / "summary.json").write_text(json.dumps({"hash": hash_value(text), "summary": summary}))
+
+
+def _flatten(rows: list[Row]) -> dict[str, NDArray[Any]]:
+    for row in rows:
+        if not row.samples or not all(0 < len(ids) == len(trained) for ids, trained in row.samples):
+            raise UserError(
+                f"{row.location}: the stages left this row without tokens, or with a mask of another length. "
+                "List tokenize among the stages, and filter_empty_labels last."
+            )
+    samples = [sample for row in rows for sample in row.samples]
+    lengths = np.array([len(sample.input_ids) for sample in samples], dtype="<i8")
+    trained = np.concatenate([sample.trained for sample in samples]).astype(bool, copy=False)
+    trained[lengths.cumsum() - lengths] = False
+    return {
+        "tokens.bin": np.concatenate([sample.input_ids for sample in samples], dtype="<i4"),
+        "trained.bin": trained,
+        "samples.bin": lengths,
+        "rows.bin": np.array([len(row.samples) for row in rows], dtype="<i8"),
+    }
+
+
+def open_store(folder: Path, files: Sequence[str]) -> "TokenStore | None":
+    """The store in `folder`, or None if it is missing or any byte of it is damaged."""
+    try:
+        sealed = json.loads((folder / "summary.json").read_bytes())
+        summary = sealed["summary"]
+        if sealed["hash"] != hash_value(json.dumps(summary)):
+            return None
+        if any(hash_file(folder / name) != summary["hashes"][name] for name in PARTS):
+            return None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+    return TokenStore(folder, files, summary)
+
+
+class TokenStore:
+    """The kept rows of one source. Their samples are read-only views of the files."""
+
+    def __init__(self, folder: Path, files: Sequence[str], summary: dict[str, Any]) -> None:
+        self.folder = folder
+        self.files = [*files, *summary["other_files"]]
+        counts: dict[str, Any] = summary["tally"]
+        self.tally = Tally(**counts | {k: Counter(dict(v)) for k, v in counts.items() if isinstance(v, list)})
+        self.max_token_id: int = summary["max_token_id"]
+        self.fingerprint = hash_value([summary["hashes"][name] for name in CONTENT])
+        self._tokens = self._map("tokens.bin", "<i4")
+        self._trained = self._map("trained.bin", "?")
+        self._places = self._map("places.bin", "<i8").reshape(-1, 4)
+        lengths = self._map("samples.bin", "<i8")
+        self._first_token = np.cumulative_sum(lengths, include_initial=True)
+        self._first_sample = np.cumulative_sum(self._map("rows.bin", "<i8"), include_initial=True)
+        self.row_tokens = np.diff(self._first_token[self._first_sample])
+        self.longest_sample = int(lengths.max(initial=0))
+
+    def _map(self, name: str, dtype: str) -> NDArray[Any]:
+        if not self.tally.kept:  # an empty file cannot be mapped
+            return np.empty(0, dtype)
+        # A plain array is sliced several times as fast as a memmap.
+        return np.asarray(np.memmap(self.folder / name, dtype, mode="r"))
+
+    def __len__(self) -> int:
+        return self.tally.kept
+
+    def __getitem__(self, row: int) -> Row:
+        file, line, _, truncated = self._places[row].tolist()
+        samples = []
+        for sample in range(self._first_sample.item(row), self._first_sample.item(row + 1)):
+            tokens = slice(self._first_token.item(sample), self._first_token.item(sample + 1))
+            samples.append(Sample(self._tokens[tokens], self._trained[tokens]))
+        return Row(Location(self.files[file], line), None, tuple(samples), bool(truncated))
+
+    def number(self, row: int) -> int:
+        """Which of the rows read this kept row is, from 1."""
+        return int(self._places[row, 2])
+
+    def dropped_rows(self) -> Iterator[Row]:
+        with (self.folder / "dropped.jsonl").open() as records:
+            for file, line, reason, cause in map(json.loads, records):
+                yield Row(Location(self.files[file], line), dropped=reason, cause=cause)
