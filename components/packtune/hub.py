@@ -1,19 +1,78 @@
 """Find a model's files, in a folder or on the Hugging Face hub."""
 
+import re
 from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from packtune.errors import UserError
 
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+def is_hub_id(path: str) -> bool:
+    """Whether `path` has the form owner/name and names nothing on disk."""
+    return bool(HUB_ID.fullmatch(path)) and not Path(path).exists()
+
 
 def model_folder(path: str, files: Sequence[str]) -> Path:
-    """The local folder for `path`. For a hub id, the `files` (glob patterns) are downloaded first."""
+    """The local folder for `path`. For a hub id, `files` (glob patterns) are fetched unless cached."""
+    if is_hub_id(path):
+        return hub_folder(path, list(files))
     folder = Path(path).expanduser()
-    if folder.is_dir():
-        return folder
-    from huggingface_hub import snapshot_download
+    if folder.is_file():
+        raise UserError(f"{path} is a file. Give the folder that holds the model.")
+    if not folder.is_dir():
+        raise UserError(
+            f"{path}: no such file or folder. Give a model's folder, or a hub id like owner/name."
+        )
+    return folder
 
-    try:
-        return Path(snapshot_download(path, allow_patterns=list(files)))
-    except (OSError, ValueError) as error:
-        raise UserError(f"{path}: no such folder, and the hub has no such model.") from error
+
+def hub_folder(repo: str, files: list[str]) -> Path:
+    """A cached model costs no request and keeps its revision, so a resumed run finds it unchanged."""
+    from huggingface_hub import errors, get_cached_repo_tree, logging, snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    revision = None
+    with suppress(
+        errors.CachedRepoTreeNotFoundError, errors.LocalEntryNotFoundError, errors.HFValidationError
+    ):
+        get_cached_repo_tree(
+            repo
+        )  # Without the list of its files, half a snapshot would pass for a whole one.
+        try:
+            return Path(snapshot_download(repo, allow_patterns=files, local_files_only=True))
+        except errors.IncompleteSnapshotError as error:
+            revision = Path(error.snapshot_path).name
+
+    with ExitStack() as quiet:
+        quiet.callback(logging.set_verbosity, logging.get_verbosity())
+        logging.set_verbosity_error()
+        if not any(pattern.endswith(".safetensors") for pattern in files):  # Only weights are worth a bar.
+            quiet.enter_context(disable_progress_bars())
+        try:
+            return Path(snapshot_download(repo, revision=revision, allow_patterns=files))
+        except (
+            Exception
+        ) as error:  # The hub's HTTP client has errors of its own, and changes between releases.
+            raise UserError(explain(repo, error)) from error
+
+
+def explain(repo: str, error: Exception) -> str:
+    from huggingface_hub import errors, is_offline_mode
+
+    log_in = "run `hf auth login`, or set HF_TOKEN to a token from https://huggingface.co/settings/tokens"
+    if isinstance(error, errors.GatedRepoError):
+        return f"{repo} is gated. Accept its terms at https://huggingface.co/{repo}, then {log_in}."
+    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+        remedy = f"and the hub has no such model. Check the spelling. If it is private, {log_in}."
+    elif is_offline_mode():
+        remedy = "and the model is not in the cache. Unset HF_HUB_OFFLINE to download it."
+    else:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        remedy = f"and the download from the hub failed ({cause}). Check the network, then run again."
+    owner = Path(repo).parent
+    if owner.is_dir():  # more likely a slip in a local path
+        return f"{repo}: no such file or folder in {owner.resolve()}. Check the spelling."
+    return f"{repo}: no such folder, {remedy}"

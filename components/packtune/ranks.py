@@ -1,6 +1,6 @@
 """Start several ranks on this machine, as torchrun does, and report how they ended.
 
-Ranks get torchrun's environment and meet at a store that the launcher hosts. torchrun's own agent is not used:
+Ranks get torchrun's environment and meet at a store that the launcher hosts. torchrun's agent is not used:
 it listens on every interface, and kills ranks that are still saving 30 seconds after Ctrl-C.
 """
 

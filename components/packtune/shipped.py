@@ -33,7 +33,7 @@ def find_file(name: str, kind: str) -> Path:
 
 
 def shipped_data(path: str) -> str:
-    """`path`, or the shipped file if it is `configs/NAME` and absent, so that copied configs work anywhere."""
+    """`path`, or the shipped file if it is `configs/NAME` and absent, so a copied config works anywhere."""
     is_shipped = path.startswith("configs/") and not Path(path).exists() and (ROOT / path).is_file()
     return str(ROOT / path) if is_shipped else path
 
