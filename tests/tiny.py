@@ -4,10 +4,13 @@ import json
 import random
 
 import numpy as np
+from hypothesis import strategies as st
 
-from packtune.data.rows import Sample
+from packtune.data.rows import Location, Row, Sample
 
-WORDS = "the a red blue small large cat dog bird river stone tree sees finds likes near under and one two".split()  # noqa: SIM905
+WORDS = (
+    "the a red blue small large cat dog bird river stone tree sees finds likes near under and one two".split()
+)  # noqa: SIM905
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -91,3 +94,25 @@ def sample(input_ids, trained=None):
 def random_samples(lengths, seed=0):
     rng = np.random.default_rng(seed)
     return [sample(rng.integers(SHAPE["vocab_size"], size=n), rng.random(n) < 0.6) for n in lengths]
+
+
+@st.composite
+def prefix_trees(draw, most_samples=8, longest_branch=12):
+    """Samples that each start with some or all of an earlier one, with any tokens trained."""
+    sequences = [[]]
+    for _ in range(draw(st.integers(1, most_samples))):
+        parent = draw(st.sampled_from(sequences))
+        start = parent[: draw(st.integers(0, len(parent)) | st.just(len(parent)))]
+        branch = st.lists(st.integers(3, 6), min_size=max(0, 2 - len(start)), max_size=longest_branch)
+        sequences.append(start + draw(branch))
+    masks = [draw(st.lists(st.booleans(), min_size=len(ids), max_size=len(ids))) for ids in sequences[1:]]
+    return [sample(ids, [*mask[:-1], True]) for ids, mask in zip(sequences[1:], masks, strict=True)]
+
+
+def batch_of(samples):
+    """One step's rows, with one sample each."""
+    from packtune.packing.steps import Batch
+
+    return Batch(
+        [Row(Location("made-up", line), samples=(one,)) for line, one in enumerate(samples, start=1)]
+    )

@@ -18,7 +18,7 @@ from packtune.packing.pack import Documents
 
 ALIGN = 32  # a document's first query and its end are rounded outwards to a multiple of this
 TILE_SCORES = 2**24  # the most scores in one tile
-CALL_SCORES = 100_000  # the calls for one more tile take about as long as this many scores
+CALL_SCORES = 200_000  # the calls for one more tile take about as long as this many scores
 KEPT_KEYS = 1024  # a tile that sees more keys is computed again in backward, so that memory stays linear
 
 

@@ -3,6 +3,7 @@
 import json
 import zlib
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -44,15 +45,17 @@ def load_weights(model: Decoder, path: str) -> None:
             f"{path} has no {SINGLE}. Other formats can run code when loaded: save the model again with "
             "transformers' save_pretrained. To train from scratch, set model.init=random."
         )
-    if model.spec.tied_embeddings and HEAD in files:
-        head = _open(files.pop(HEAD)).get_tensor(HEAD)
-        if EMBEDDING in files and not head.equal(_open(files[EMBEDDING]).get_tensor(EMBEDDING)):
+    # Each tensor is opened on its own, so that the pages it was read from are let go at once.
+    tensors = {name: partial(_slice, file, name) for name, file in files.items()}
+    if model.spec.tied_embeddings and HEAD in tensors:
+        head = tensors.pop(HEAD)
+        if not head()[:].equal(tensors.setdefault(EMBEDDING, head)()[:]):
             raise UserError(
                 f"{path}: {HEAD} differs from the embedding. Set tie_word_embeddings to false in config.json."
             )
     parameters = dict(model.named_parameters())
     # Old Llama checkpoints store RoPE's frequencies, which follow from the config.
-    stored = {name for name in files if not name.endswith("rotary_emb.inv_freq")}
+    stored = {name for name in tensors if not name.endswith("rotary_emb.inv_freq")}
     for fault, names in (
         ("lack", parameters.keys() - stored),
         ("have the unknown", stored - parameters.keys()),
@@ -62,7 +65,7 @@ def load_weights(model: Decoder, path: str) -> None:
                 f"{path}: the weights do not match config.json. They {fault} tensors {sorted(names)[:4]}."
             )
     for name, parameter in parameters.items():
-        tensor = _open(files[name]).get_slice(name)
+        tensor = tensors[name]()
         if tuple(tensor.get_shape()) != parameter.shape or tensor.get_dtype() not in NUMBER_TYPES:
             found = f"{tensor.get_dtype()} {tensor.get_shape()}"
             raise UserError(
@@ -103,6 +106,11 @@ def _open(file: Path) -> Any:
         raise UserError(f"{file} is missing or damaged ({error}). Download or copy it again.") from None
 
 
+def _slice(file: Path, name: str) -> Any:
+    """A stored tensor, read only as it is indexed."""
+    return _open(file).get_slice(name)
+
+
 def _tensor_files(folder: Path) -> dict[str, Path]:
     """The file that holds each tensor."""
     if (folder / SINGLE).exists():
@@ -121,7 +129,7 @@ def base_configs(base: str) -> tuple[dict[str, Any], dict[str, Any]]:
     config = read_config(base)
     number_type = config.get("dtype") or config.get("torch_dtype") or "float32"
     if (file := _tensor_files(folder).get(EMBEDDING)) and file.exists():
-        number_type = NUMBER_TYPES.get(_open(file).get_slice(EMBEDDING).get_dtype(), number_type)
+        number_type = NUMBER_TYPES.get(_slice(file, EMBEDDING).get_dtype(), number_type)
     config.update({key: number_type for key in ("dtype", "torch_dtype") if key == "dtype" or key in config})
     if (folder / "generation_config.json").exists():
         return config, json.loads((folder / "generation_config.json").read_bytes())

@@ -1,0 +1,105 @@
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from tiny import random_samples
+from transformers import AutoModelForCausalLM
+
+from packtune.errors import UserError
+from packtune.model import weights
+from packtune.model.spec import read_spec
+from packtune.model.weights import EMBEDDING, HEAD, empty_decoder, init_weights, load_model, save_model
+from packtune.packing.pack import pack
+
+NORM = "model.norm.weight"
+
+
+def edited(tiny_model, tmp_path, edit):
+    folder = shutil.copytree(tiny_model, tmp_path / "edited")
+    tensors = edit(load_file(tiny_model / "model.safetensors"))
+    save_file(
+        {name: tensor for name, tensor in tensors.items() if tensor is not None}, folder / "model.safetensors"
+    )
+    return str(folder)
+
+
+def save(model, base, folder, stop_ids=()):
+    state = model.state_dict()
+    save_model({name: tensor.shape for name, tensor in state.items()}, state.get, base, folder, stop_ids)
+
+
+@pytest.mark.parametrize("shard_bytes", [2**30, 20_000])
+def test_transformers_loads_a_saved_model_to_the_same_logits(tiny_model, tmp_path, monkeypatch, shard_bytes):
+    monkeypatch.setattr(weights, "SHARD_BYTES", shard_bytes)
+    model = load_model(str(tiny_model))
+    init_weights(model, seed=3)
+    save(model, str(tiny_model), tmp_path, stop_ids=[7, 2])
+    assert (len(list(tmp_path.glob("*.safetensors"))) > 1) == (shard_bytes < 2**30)
+
+    loaded, info = AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
+    assert not any(info.values())
+    assert loaded.generation_config.eos_token_id == [2, 7]
+    packed = pack(random_samples([20]))
+    torch.testing.assert_close(loaded(packed.input_ids[None]).logits[0], model.logits(packed))
+    torch.testing.assert_close(load_model(str(tmp_path)).state_dict(), model.state_dict())
+
+
+def test_a_model_is_saved_in_the_number_type_of_its_base_weights(tiny_model, tmp_path):
+    base = edited(tiny_model, tmp_path, lambda tensors: {name: x.bfloat16() for name, x in tensors.items()})
+    save(load_model(base), base, tmp_path / "out")
+    torch.testing.assert_close(
+        load_file(tmp_path / "out/model.safetensors"), load_file(f"{base}/model.safetensors")
+    )
+    assert json.loads((tmp_path / "out/config.json").read_text())["dtype"] == "bfloat16"
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda tensors: {**tensors, HEAD: tensors[EMBEDDING].clone()},
+        lambda tensors: {**tensors, HEAD: tensors[EMBEDDING], EMBEDDING: None},
+        lambda tensors: {**tensors, "model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(4)},
+    ],
+)
+def test_other_ways_to_store_the_same_weights_load_alike(tiny_model, tmp_path, edit):
+    found = load_model(edited(tiny_model, tmp_path, edit))
+    torch.testing.assert_close(found.state_dict(), load_model(str(tiny_model)).state_dict())
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({NORM: None}, f"lack.*{NORM}"),
+        ({"score.weight": torch.ones(1, 32)}, "unknown.*score.weight"),
+        ({NORM: torch.ones(5)}, rf"{NORM} is F32 \[5\]"),
+        ({NORM: torch.ones(32, dtype=torch.int8)}, f"{NORM} is I8"),
+        ({HEAD: torch.ones(384, 32)}, "tie_word_embeddings"),
+    ],
+)
+def test_weights_that_do_not_fit_the_config_are_refused(tiny_model, tmp_path, change, message):
+    with pytest.raises(UserError, match=message):
+        load_model(edited(tiny_model, tmp_path, lambda tensors: {**tensors, **change}))
+
+
+def test_a_cut_file_and_a_pickle_are_refused(tiny_model, tmp_path):
+    file = shutil.copytree(tiny_model, tmp_path / "model") / "model.safetensors"
+    file.write_bytes(file.read_bytes()[:-100])
+    with pytest.raises(UserError, match="damaged"):
+        load_model(str(file.parent))
+    file.rename(file.with_name("pytorch_model.bin"))
+    with pytest.raises(UserError, match="save_pretrained"):
+        load_model(str(file.parent))
+
+
+def test_random_weights_follow_the_seed_and_the_configured_spread(tiny_model):
+    def state(seed):
+        model = empty_decoder(read_spec(str(tiny_model)), torch.float32).to_empty(device="cpu")
+        init_weights(model, seed)
+        return model.state_dict()
+
+    torch.testing.assert_close(state(1), state(1), atol=0, rtol=0)
+    assert not state(1)[EMBEDDING].equal(state(2)[EMBEDDING])
+    assert state(1)[EMBEDDING].std().item() == pytest.approx(0.1, rel=0.05)
+    assert state(1)[NORM].eq(1).all()
