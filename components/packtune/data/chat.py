@@ -1,0 +1,208 @@
+"""Split a chat into its answers, each with the prompt that the template gives for it at inference."""
+
+import json
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+from packtune.data.config import TrainOn
+from packtune.data.encoder import BREAK, Encoder, any_of
+from packtune.data.rows import Chat
+from packtune.data.template import (
+    END_THINK,
+    THINK,
+    ChatTemplate,
+    Habits,
+    Message,
+    Tools,
+    Unfit,
+    made_up_call,
+    made_up_tool,
+)
+
+_HERE = "HERE" + BREAK[::-1]  # marks a place in a render
+
+# All that decides what a template leaves out: per message, its role, whether it has text, whether it has
+# reasoning, and its number of calls.
+Shape = tuple[tuple[str, bool, bool, int], ...]
+
+
+class Answer(NamedTuple):
+    prompt: str
+    text: str  # up to and including the stop token
+    resumes: bool = False  # `prompt` is only the new part, from the previous answer's stop token on
+    trained: bool = True
+    prompt_trained: bool = False
+
+
+class ChatSplitter:
+    def __init__(self, template: ChatTemplate, habits: Habits, encoder: Encoder, eos: str) -> None:
+        self._template, self._habits, self._encoder = template, habits, encoder
+        self._stop = any_of({habits.answer_stop, habits.call_stop})
+        self._typed_stops = (habits.answer_stop, habits.call_stop, eos)
+        self._left_out = lru_cache(4096)(self._find_left_out)
+
+    def split(self, chat: Chat, train_on: TrainOn) -> list[Answer]:
+        """The answers to train. Raises `Unfit` if the template cannot express them."""
+        messages = [self._prepare(message) for message in chat.messages]
+        tools = self._encoder.quote(chat.tools) or None
+        # Nothing prompts a greeting that opens the chat, so it is context.
+        turns = [i for i, message in enumerate(messages) if i and message["role"] == "assistant"]
+        turns = turns[-1:] if train_on == "last_turn" else turns
+        turns = turns if train_on == "all" else [i for i in turns if _teaches(messages[i])]
+        if not turns:
+            return []
+        shape = tuple(
+            (
+                m["role"],
+                bool(m["content"].strip()),
+                bool(m.get("reasoning_content")),
+                len(m.get("tool_calls", ())),
+            )
+            for m in messages[: turns[-1] + 1]
+        )
+        if lost := self._left_out(shape, tuple(turns), len(tools or ())):
+            raise Unfit(f"the chat template leaves out {lost}")
+        try:
+            return list(self._answers(messages, tools, turns, train_on == "all"))
+        except Unfit:  # some templates demand call ids, or ids of nine letters and digits
+            return list(self._answers(_with_call_ids(messages), tools, turns, train_on == "all"))
+
+    def _prepare(self, message: Message) -> Message:
+        """The message with its markers quoted, in the form that this template takes."""
+        if message["role"] != "assistant":
+            return self._encoder.quote(message)  # type: ignore[no-any-return]
+        content = message["content"]
+        while stop := next(filter(content.rstrip().endswith, self._typed_stops), None):
+            content = content.rstrip().removesuffix(stop)
+        quoted: Message = self._encoder.quote({**message, "content": content})
+        for tag in (THINK, END_THINK):  # in an answer they mark its reasoning
+            quoted["content"] = quoted["content"].replace(tag[0] + BREAK + tag[1:], tag)
+        if "reasoning_content" in quoted:
+            quoted["thinking"] = quoted["reasoning_content"]
+        if self._habits.string_arguments:
+            for call in quoted.get("tool_calls", ()):
+                call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        return quoted
+
+    def _answers(
+        self, messages: list[Message], tools: Tools, turns: list[int], every: bool
+    ) -> Iterator[Answer]:
+        said, stop, previous = "", "", 0
+        for i in turns:
+            prompt = self._template.render(messages[:i], tools, prompt=True)
+            text, next_stop = self._until_stop(self._written(prompt, messages[: i + 1], tools), messages[i])
+            resumes = stop in self._encoder.cuts and prompt.startswith(said)
+            context = messages[previous + 1 if resumes else 0 : i] if every else ()
+            prompt_trained = every and all(message.get("weight", 1) for message in context)
+            start = len(said) - len(stop) if resumes else 0
+            yield Answer(prompt[start:], text, resumes, _teaches(messages[i]), prompt_trained)
+            said, stop, previous = prompt + text, next_stop, i
+
+    def _written(self, prompt: str, messages: list[Message], tools: Tools) -> str:
+        """What the template writes for the last message, following on from its prompt."""
+        *history, before, answer = messages
+        text = self._after(prompt, self._template.render(messages, tools))
+        if text is None:  # the answer changes how the history is written, so compare only what follows that
+            history.append({**before, "content": before["content"] + _HERE})
+            _, found, end = self._template.render(history, tools, prompt=True).rpartition(_HERE)
+            whole = self._template.render([*history, answer], tools).rpartition(_HERE)[2]
+            text = self._after(end, whole) if found else None
+        if text is None:
+            raise Unfit(
+                f"the chat template writes message {len(messages)} in a way that cannot follow its own prompt, "
+                f"which ends in {prompt[-40:]!r}" + (" and leaves no room for reasoning" * _reasons(answer))
+            )
+        text = _with_reasoning(prompt, text, answer)
+        if END_THINK in answer["content"] and any(
+            part.strip() not in text for part in re.split(f"{THINK}|{END_THINK}", answer["content"])
+        ):
+            raise Unfit(f"the chat template leaves out text before {END_THINK} in message {len(messages)}")
+        return text
+
+    def _after(self, prompt: str, whole: str) -> str | None:
+        for start in (prompt, prompt.rstrip()):
+            if whole.startswith(start):
+                return whole[len(start) :]
+        start = prompt.removesuffix(self._habits.supplied)
+        opener = "".join(self._habits.supplied.partition(">")[:2])
+        if whole.startswith(start) and not whole[len(start) :].lstrip().startswith(opener):
+            return whole[len(start) :]
+        return None
+
+    def _until_stop(self, text: str, answer: Message) -> tuple[str, str]:
+        if found := self._stop.search(text):
+            return text[: found.end()], found[0]
+        if not self._habits.stop_opens_next_turn:
+            raise Unfit(f"the chat template ends an answer in {text[-40:]!r}, with no stop token")
+        stop = self._habits.call_stop if answer.get("tool_calls") else self._habits.answer_stop
+        return text + stop, stop
+
+    def _find_left_out(self, shape: Shape, turns: tuple[int, ...], tool_count: int) -> str:
+        """Name the first part that the template drops from chats of this shape.
+
+        Every part is replaced by a label, since real text may be escaped, or be found elsewhere by chance.
+        """
+        tools = [made_up_tool(f"TOOL_{n}_") for n in range(tool_count)]
+        parts = [(0, f"TOOL_{n}_", "the list of tools") for n in range(tool_count)]
+        messages = []
+        for i, (role, has_text, has_reasoning, call_count) in enumerate(shape):
+            message: Message = {"role": role, "content": f"TEXT_{i}_" * has_text}
+            if has_text and (i in turns or not call_count):  # a remark before an old call is like reasoning
+                parts.append((i, f"TEXT_{i}_", f"the text of message {i + 1} ({role})"))
+            if has_reasoning:
+                message["reasoning_content"] = f"THOUGHT_{i}_"
+                parts += [(i, f"THOUGHT_{i}_", f"the reasoning of message {i + 1}")] * (i in turns)
+            for n in range(call_count):
+                message.setdefault("tool_calls", []).append(made_up_call("tool", {"key": f"CALL_{i}_{n}_"}))
+                parts.append((i, f"CALL_{i}_{n}_", f"tool call {n + 1} of message {i + 1}"))
+            messages.append(self._prepare(message))
+        answers = self._answers(_with_call_ids(messages), tools or None, list(turns), every=False)
+        lost, previous = [], -1
+        for turn, answer in zip(turns, answers, strict=True):
+            for i, label, name in parts:
+                if previous < i <= turn and label not in (answer.text if i == turn else answer.prompt):
+                    lost.append(name)
+            previous = turn
+        return " and ".join(list(dict.fromkeys(lost))[:3])
+
+
+def _teaches(answer: Message) -> bool:
+    has_parts = answer["content"].strip() or answer.get("tool_calls") or answer.get("reasoning_content")
+    return bool(has_parts and answer.get("weight", 1))
+
+
+def _reasons(answer: Message) -> bool:
+    return bool(answer.get("reasoning_content")) or END_THINK in answer["content"]
+
+
+def _with_reasoning(prompt: str, text: str, answer: Message) -> str:
+    """Put back a think block that the model must write but the template (DeepSeek-R1's) never shows."""
+    if END_THINK in text or prompt.rstrip().endswith(END_THINK):
+        return text
+    thought, closed, _ = answer["content"].rpartition(END_THINK)
+    if not prompt.rstrip().endswith(THINK):
+        return f"{thought}{closed}{text}"
+    if closed:
+        return f"{thought.lstrip().removeprefix(THINK).lstrip()}{closed}{text}"
+    if answer["content"].startswith(THINK):
+        return text
+    return f"{answer.get('reasoning_content', '')}\n{END_THINK}\n\n{text}"
+
+
+def _with_call_ids(messages: list[Message]) -> list[Message]:
+    """Number the tool calls, and give each reply the id of its call: by the old id, or else in order."""
+    numbered, count = [], 0
+    waiting: dict[str, str | None] = {}  # new id -> old id
+    for message in messages:
+        if calls := message.get("tool_calls"):
+            waiting = {f"call{count + n:05}": call.get("id") for n, call in enumerate(calls)}
+            count += len(calls)
+            message = {**message, "tool_calls": [{**c, "id": i} for c, i in zip(calls, waiting, strict=True)]}
+        elif message["role"] == "tool" and waiting:
+            new = min(waiting, key=lambda new: waiting[new] != message.get("tool_call_id"))
+            del waiting[new]
+            message = {**message, "tool_call_id": new}
+        numbered.append(message)
+    return numbered

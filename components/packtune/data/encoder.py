@@ -1,0 +1,136 @@
+"""Text to token ids, with each repeated turn and word tokenized once. The ids are the tokenizer's own."""
+
+import json
+import re
+from array import array
+from collections.abc import Collection, Iterable
+from functools import cached_property
+from itertools import chain
+from typing import Any
+
+import tokenizers
+from tokenizers import Regex, models, normalizers, pre_tokenizers
+
+ID_BYTES = 4  # ids travel as the bytes of an int32 array, which join, compare and cache fastest
+
+# Put inside a quoted marker, it hides the marker from the template and from the tokenizer's search for
+# special tokens; the normalizer then takes it out. Digits survive any escaping that a template applies.
+BREAK = "80417296350918274653"
+
+# A word runs up to the next space that follows a visible ASCII character.
+_WORD = re.compile(r"(?s).[^ ]*(?:(?<![!-~]) [^ ]*)*")
+_WORDS_TO_TRY = "It's  a\ttest, \n 12345 + 6.7 \n\n(été) 'll 中文 x\u0301 \u0301y;\r\n  A_b ... \u00a0z  "
+_REMEMBERED_CHARACTERS = 2_000_000
+
+
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """A pattern whose one group is any of `texts`, the longest first."""
+    return re.compile(f"({'|'.join(map(re.escape, sorted(texts, key=len, reverse=True))) or '(?!)'})")
+
+
+class Encoder:
+    """Safe to call from several threads. `markers` can be quoted; `written` are those the template writes."""
+
+    def __init__(self, tokenizer: tokenizers.Tokenizer, markers: Collection[str], written: Collection[str]):
+        self._added = [token for _, token in sorted(tokenizer.get_added_tokens_decoder().items())]
+        self._tokenizer = self._with_model(_quoting_rules(tokenizer, markers), tokenizer.model)
+        self.markers = any_of(marker for marker in markers if len(marker) > 1)
+        # Text before such a token cannot change how the token, or anything after it, is tokenized.
+        self.cuts = {
+            token.content
+            for token in self._added
+            if token.content in written
+            and not (token.lstrip or token.single_word)
+            and not any(token.content in other.content[1:] for other in self._added)
+        }
+        self._cut = any_of(self.cuts)
+        self._words: dict[str, bytes] = {}
+        self._characters = 0
+
+    def quote(self, value: Any) -> Any:
+        """A copy of a JSON value in which every marker will be tokenized as ordinary text."""
+        if isinstance(value, str):
+            while self.markers.search(value):  # again, in case markers overlap
+                value = self.markers.sub(lambda found: found[0][0] + BREAK + found[0][1:], value)
+        elif isinstance(value, dict):
+            return {self.quote(key): self.quote(item) for key, item in value.items()}
+        elif isinstance(value, list):
+            return [self.quote(item) for item in value]
+        return value
+
+    def encode(self, texts: Iterable[str]) -> list[bytes]:
+        """The ids of each text, with no BOS or EOS added."""
+        split = [self._pieces(text) for text in texts]
+        pieces = list(set(chain.from_iterable(split)))
+        encoded = self._by_word(pieces) if self._words_stand_alone else _encode(self._tokenizer, pieces)
+        ids = dict(zip(pieces, encoded, strict=True))
+        return [b"".join(map(ids.__getitem__, parts)) for parts in split]
+
+    def encode_continuation(self, text: str) -> bytes:
+        """The ids of text that follows other tokens: no space is put before it, as some tokenizers would."""
+        first, *rest = self._pieces(text)
+        return b"".join(_encode(self._unprefixed, [first]) + _encode(self._tokenizer, rest))
+
+    def tokens_before(self, text: str, position: int) -> int:
+        """How many of the tokens of `text` lie wholly before the character at `position`."""
+        return sum(end <= position for _, end in self._tokenizer.encode(text).offsets)
+
+    def _pieces(self, text: str) -> list[str]:
+        parts = self._cut.split(text)
+        return [parts[0], *map(str.__add__, parts[1::2], parts[2::2])]
+
+    def _by_word(self, pieces: list[str]) -> list[bytes]:
+        if self._characters > _REMEMBERED_CHARACTERS:
+            self._words, self._characters = {}, 0  # not cleared: another thread may be reading it
+        known = self._words
+        split = [_WORD.findall(piece) for piece in pieces]
+        new = list(set(chain.from_iterable(split)).difference(known))
+        known.update(zip(new, _encode(self._tokenizer, new), strict=True))
+        self._characters += sum(map(len, new))
+        return [b"".join(map(known.__getitem__, words)) for words in split]
+
+    @cached_property
+    def _words_stand_alone(self) -> bool:
+        """Whether no token spans two words, and a word gets the same tokens alone as in a text."""
+        vocabulary = "\n".join(self._tokenizer.get_vocab())
+        if re.search("[!-~][ ▁Ġ]", vocabulary) or any(t.rstrip or t.single_word for t in self._added):
+            return False
+        text = _WORDS_TO_TRY + "".join(f"a {cut} b{cut}c" for cut in self.cuts)
+        whole, *words = _encode(self._tokenizer, [text, *_WORD.findall(text)])
+        return isinstance(self._tokenizer.model, models.BPE) and whole == b"".join(words)
+
+    @cached_property
+    def _unprefixed(self) -> tokenizers.Tokenizer:
+        def without_prefix(rule: dict[str, Any]) -> dict[str, Any]:
+            off = {"prepend": "", "prepend_scheme": "never", "add_prefix_space": False}
+            return {key: off.get(key, value) for key, value in rule.items()}
+
+        rules = tokenizers.Tokenizer(models.BPE())
+        rules.normalizer, rules.pre_tokenizer = self._tokenizer.normalizer, self._tokenizer.pre_tokenizer
+        edited = json.dumps(json.loads(rules.to_str(), object_hook=without_prefix))
+        return self._with_model(tokenizers.Tokenizer.from_str(edited), self._tokenizer.model)
+
+    def _with_model(self, rules: tokenizers.Tokenizer, model: models.Model) -> tokenizers.Tokenizer:
+        rules.model = model
+        rules.add_tokens(self._added)
+        return rules
+
+
+def _quoting_rules(tokenizer: tokenizers.Tokenizer, markers: Collection[str]) -> tokenizers.Tokenizer:
+    """The tokenizer's normalizer and pre-tokenizer, extended to turn a broken marker into plain text."""
+    rules = tokenizers.Tokenizer(models.BPE())
+    normalize = [normalizers.Replace(BREAK, ""), tokenizer.normalizer]
+    split = [tokenizer.pre_tokenizer]
+    # Some models, unigram ones above all, would find the marker again in their own vocabulary.
+    model = tokenizer.model
+    found = [m for m in markers if len(m) > 1 and [token.value for token in model.tokenize(m)] == [m]]
+    if found:
+        first_character = "|".join(f"{re.escape(m[0])}(?={re.escape(m[1:])})" for m in found)
+        split.append(pre_tokenizers.Split(Regex(first_character), "merged_with_previous"))
+    rules.normalizer = normalizers.Sequence([step for step in normalize if step is not None])
+    rules.pre_tokenizer = pre_tokenizers.Sequence([step for step in split if step is not None])
+    return rules
+
+
+def _encode(tokenizer: tokenizers.Tokenizer, texts: list[str]) -> list[bytes]:
+    return [array("i", encoding.ids).tobytes() for encoding in tokenizer.encode_batch_fast(texts)]

@@ -1,0 +1,201 @@
+"""Load a model's tokenizer and chat template, and save them for transformers."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from packtune.data.chat import ChatSplitter
+from packtune.data.config import TokenizerConfig
+from packtune.data.encoder import Encoder
+from packtune.data.template import ChatTemplate, Unfit, learn_habits
+from packtune.errors import UserError
+from packtune.hub import model_folder
+
+_FILES = ("tokenizer*", "special_tokens_map.json", "added_tokens.json", "*.jinja")
+_NAME_ONE = "Set tokenizer.chat_template to a Jinja file, or to chatml for the one that ships."
+
+
+class Tokenizer:
+    """A vocabulary with its special tokens (by name, such as "eos_token") and chat templates (by name)."""
+
+    def __init__(
+        self, backend: tokenizers.Tokenizer, special: dict[str, str], templates: dict[str, str], now: datetime
+    ) -> None:
+        self._backend, self.special, self.templates, self._now = backend, special, templates, now
+        self.vocab_size: int = backend.get_vocab_size()
+        self.eos_id: int = backend.token_to_id(special["eos_token"])
+        self.bos_id: int | None = (
+            backend.token_to_id(special["bos_token"]) if "bos_token" in special else None
+        )
+        self.start_ids = _start_ids(backend)
+
+        added = backend.get_added_tokens_decoder().values()
+        habits, self._no_chats = None, f"The data holds chats, but the tokenizer has no template. {_NAME_ONE}"
+        if templates:
+            try:
+                template = ChatTemplate(templates, special, now)
+                habits = learn_habits(template, [token.content for token in added], special["eos_token"])
+            except Unfit as error:  # documents can be trained all the same
+                self._no_chats = f"No chat can be trained: {error}. {_NAME_ONE}"
+        written = habits.markers if habits else frozenset()
+        # Found before normalizing, a marker is its token wherever it stands, even straight after a word.
+        markers = [token for token in added if token.special or token.content in written]
+        backend.add_tokens(
+            [tokenizers.AddedToken(**t.__getstate__() | {"normalized": False}) for t in markers]
+        )
+        self.encoder = Encoder(backend, [token.content for token in markers], written)
+        self._splitter = habits and ChatSplitter(template, habits, self.encoder, special["eos_token"])
+        stops = [habits.answer_stop, habits.call_stop] if habits else []
+        self.stop_ids: list[int] = list(dict.fromkeys([*map(backend.token_to_id, stops), self.eos_id]))
+
+    @property
+    def splitter(self) -> ChatSplitter:
+        if not self._splitter:
+            raise UserError(self._no_chats)
+        return self._splitter
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of everything here that decides tokens."""
+        settings = json.dumps([self.special, self.templates, self._now.isoformat()], sort_keys=True)
+        return hashlib.sha256((settings + self._backend.to_str()).encode()).hexdigest()
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of `text`, with special tokens recognised and none added."""
+        return list(self._backend.encode(text, add_special_tokens=False).ids)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text of `ids`, special tokens included."""
+        return str(self._backend.decode([int(i) for i in ids], skip_special_tokens=False))
+
+    def save(self, folder: str | Path) -> None:
+        """Write files from which transformers loads the same tokens and templates."""
+        folder = Path(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        self._backend.save(str(folder / "tokenizer.json"))
+        # A model's own tokenizer class would rebuild parts of tokenizer.json. This one takes it as it is.
+        settings: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", **self.special}
+        settings |= {
+            "clean_up_tokenization_spaces": False,
+            "model_input_names": ["input_ids", "attention_mask"],
+        }
+        if len(self.templates) > 1:
+            settings["chat_template"] = [{"name": k, "template": v} for k, v in self.templates.items()]
+        elif self.templates:
+            settings["chat_template"] = self.templates["default"]
+        (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2), encoding="utf-8")
+
+
+def load_tokenizer(cfg: TokenizerConfig) -> Tokenizer:
+    """Load from a hub id, a folder or a SentencePiece file. No code in them is run."""
+    if cfg.path is None:
+        raise UserError("Set tokenizer.path to a hub id, a folder or a SentencePiece .model file.")
+    try:
+        now = datetime.fromisoformat(cfg.date)
+    except ValueError as error:
+        raise UserError(f"tokenizer.date must be a date such as 2026-01-01, not {cfg.date!r}.") from error
+    file = Path(cfg.path).expanduser()
+    folder = None if file.is_file() else model_folder(cfg.path, _FILES)
+    settings = _read_settings(folder) if folder else {}
+    if folder and (folder / "tokenizer.json").is_file():
+        backend, special = _read_tokenizer_json(folder / "tokenizer.json"), dict[str, str]()
+    elif folder and not (folder / "tokenizer.model").is_file():
+        raise UserError(f"{cfg.path} has no tokenizer.json or tokenizer.model. Set tokenizer.path.")
+    else:
+        from packtune.data.spm import read_sentencepiece
+
+        backend, special = read_sentencepiece(folder / "tokenizer.model" if folder else file, settings)
+    special |= _add_tokens(backend, settings)
+    if "eos_token" not in special:
+        raise UserError(f"{cfg.path} names no end-of-text token. Add eos_token to its tokenizer_config.json.")
+
+    if cfg.chat_template == "chatml":
+        templates = {"default": _chatml(backend, special["eos_token"])}
+    elif cfg.chat_template:
+        templates = {"default": _read_text(Path(cfg.chat_template).expanduser())}
+    else:
+        templates = _own_templates(folder, settings) if folder else {}
+    return Tokenizer(backend, special, templates, now)
+
+
+def _read_text(file: Path) -> str:
+    try:
+        return file.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise UserError(f"{file} cannot be read as UTF-8 text: {error}.") from error
+
+
+def _read_settings(folder: Path) -> dict[str, Any]:
+    """tokenizer_config.json, completed from the two files that older versions of transformers wrote."""
+
+    def read(name: str) -> dict[str, Any]:
+        try:
+            return dict(json.loads(_read_text(folder / name))) if (folder / name).is_file() else {}
+        except (ValueError, TypeError) as error:
+            raise UserError(f"{folder / name} is not a JSON object ({error}). Mend or replace it.") from error
+
+    settings, older = read("tokenizer_config.json"), read("special_tokens_map.json")
+    if "added_tokens_decoder" in settings:
+        return older | settings
+    added = {i: {"content": token} for token, i in read("added_tokens.json").items()}
+    return settings | older | {"added_tokens_decoder": added}
+
+
+def _read_tokenizer_json(file: Path) -> tokenizers.Tokenizer:
+    try:
+        backend = tokenizers.Tokenizer.from_file(str(file))
+    except Exception as error:  # the library raises nothing narrower
+        raise UserError(f"{file} is not a tokenizer ({error}). Download it again.") from error
+    backend.no_truncation()
+    backend.no_padding()
+    if isinstance(backend.model, tokenizers.models.BPE):
+        backend.model.dropout = None
+    return backend
+
+
+def _add_tokens(backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> dict[str, str]:
+    """Add the tokens that only the settings list, and return the special ones that have a name."""
+    known = {token.content for token in backend.get_added_tokens_decoder().values()}
+    for _, token in sorted(settings.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])):
+        if len(token) > 1 or token["content"] not in known:
+            backend.add_tokens([tokenizers.AddedToken(**{k: v for k, v in token.items() if k != "__type"})])
+    extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
+    named = {key: value for key, value in settings.items() if key.endswith("_token")}
+    named |= extra if isinstance(extra, dict) else {str(n): token for n, token in enumerate(extra)}
+    named = {key: value["content"] if isinstance(value, dict) else value for key, value in named.items()}
+    named = {key: value for key, value in named.items() if value and isinstance(value, str)}
+    added = {token.content: token for token in backend.get_added_tokens_decoder().values()}
+    backend.add_special_tokens([added.get(token, token) for token in named.values()])
+    return {key: value for key, value in named.items() if not key.isdigit()}
+
+
+def _own_templates(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
+    files = {file.stem: file for file in sorted(folder.glob("additional_chat_templates/*.jinja"))}
+    files |= {"default": file for file in folder.glob("chat_template.jinja")}
+    listed = settings.get("chat_template") or {}
+    if isinstance(listed, list):
+        listed = {entry["name"]: entry["template"] for entry in listed}
+    templates = {name: _read_text(file) for name, file in files.items()} or listed
+    if isinstance(templates, str):
+        return {"default": templates}
+    return templates if "default" in templates else {}
+
+
+def _start_ids(backend: tokenizers.Tokenizer) -> list[int]:
+    """What the tokenizer puts before a text: its BOS, or nothing."""
+    encoding = backend.encode("a")
+    return list(encoding.ids[: [*encoding.special_tokens_mask, 0].index(0)])
+
+
+def _chatml(backend: tokenizers.Tokenizer, eos: str) -> str:
+    """The shipped template, fitted to a base model: its BOS first, and its EOS if it has no <|im_end|>."""
+    source = _read_text(Path(__file__).with_name("chatml.jinja"))
+    if backend.token_to_id("<|im_end|>") is None:
+        source = source.replace("<|im_end|>", json.dumps(eos)[1:-1])
+    return "{{ bos_token }}" * bool(_start_ids(backend)) + source
