@@ -35,7 +35,7 @@ ColumnMap = tuple[tuple[str, str], ...]  # (packtune's name, the file's column)
 
 
 def _plain(column: str) -> str:
-    return "_".join(column.strip("\ufeff").lower().replace("-", " ").split())
+    return "_".join(column.strip('\ufeff "').lower().replace("-", " ").split())
 
 
 def column_map(source: Source) -> ColumnMap:

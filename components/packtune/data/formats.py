@@ -29,11 +29,14 @@ def to_content(record: dict[str, Any], source: Source, mapping: ColumnMap) -> Ch
     filled = [name for name, value in parts.items() if name == "completion" or not is_empty(value)]
     mapped = [name for name, column in mapping if column]
     chosen = shape_of(mapped) or ("pair" if "prompt" in mapped or "completion" in mapped else None)
+    # Files that mix shapes leave the other shapes' columns empty, so what is filled in decides first.
     shape = (
         chosen or shape_of(filled) or shape_of(parts) or shape_of(dict(name_columns(tuple(record), mapping)))
     )
     if shape is None:
         raise UserError(unknown_shape(record))
+    if shape != "text" and record.get("label") is False and not chosen:
+        raise UserError("`label: false` marks an unwanted answer; remove such rows, or name the `columns`")
     if shape == "input_ids":
         return _sample(parts)
     content = Text(as_text(parts.get("text"), "the text")) if shape == "text" else _talk(parts, shape, source)
@@ -51,7 +54,10 @@ def _adds_nothing(name: str, value: Any, content: Chat | Pair | Text) -> bool:
     """Whether a part only repeats a piece of the conversation or, as `text`, renders all of it."""
     if isinstance(content, Text):
         return is_empty(value)
-    texts = [m["content"] for m in content.messages] if isinstance(content, Chat) else content[:2]
+    if isinstance(content, Chat):
+        texts = [m["content"] for m in content.messages if name != "completion" or m["role"] == "assistant"]
+    else:
+        texts = [content.prompt, content.answer]
     piece = str(value).strip()
     if name == "text" and all(line.strip() in piece for text in texts for line in text.splitlines()):
         return True
@@ -88,13 +94,10 @@ def _talk(parts: Parts, shape: str, source: Source) -> Chat | Pair:
 def _history(parts: Parts) -> list[Message]:
     messages = []
     for turn in as_list(parts.get("history") or [], "the history"):
-        is_pair = isinstance(turn, list) and len(turn) == 2
-        turns = (
-            [{"role": "user", "content": turn[0]}, {"role": "assistant", "content": turn[1]}]
-            if is_pair
-            else [turn]
-        )
-        messages += turns
+        if isinstance(turn, list) and len(turn) == 2:
+            messages += [{"role": "user", "content": turn[0]}, {"role": "assistant", "content": turn[1]}]
+        else:
+            messages.append(turn)
     return read_messages(messages, "the history") if messages else []
 
 
@@ -104,7 +107,7 @@ def _prompt(parts: Parts) -> list[Message]:
     if not given:
         raise UserError("the prompt has no value; fill it in")
     if len(filled) == 1 and _is_messages(parts[filled[0]]):
-        messages = read_messages(parts[filled[0]], "the prompt")
+        messages = read_messages(parts[filled[0]], "the prompt")  # answers within a prompt are context
         return [{**m, "weight": m.get("weight", 0)} if m["role"] == "assistant" else m for m in messages]
     return [
         {"role": "user", "content": "\n\n".join([as_text(parts[name], f"the {name}") for name in filled])}

@@ -26,7 +26,7 @@ _KEY_NAMES = {
     "weight": "weight train loss",
     "name": "name",
     "tool_call_id": "tool_call_id",
-    "media": "image images audio video videos",
+    "unreadable": "image images audio video videos tools functions tool_responses",
 }
 _KEYS = {name: key for key, names in _KEY_NAMES.items() for name in names.split()}
 
@@ -67,6 +67,8 @@ def _message(given: Message) -> Message:
     fields: Message = {}
     for name, value in given.items():
         key = _KEYS.get(name) or _KEYS.get(name.strip().lower())
+        if key == "unreadable" and value:
+            raise UserError(f"it has {name!r}; a message can hold only text, reasoning and tool calls")
         if key and value is not None:
             if is_empty(fields.get(key)):
                 fields[key] = value
@@ -105,15 +107,14 @@ def _content(fields: Message, role: str) -> Message:
 
 
 def _add_extras(message: Message, fields: Message) -> None:
-    if fields.get("media"):
-        raise UserError("it has an image, audio or video; only text can be trained")
+    """Add and check whatever a message has besides a role and text."""
     for key in ("reasoning_content", "name", "tool_call_id"):
         if not is_empty(fields.get(key)):
             message[key] = as_text(fields[key], f"its {key}") + message.get(key, "")
     if calls := [_call(call) for call in as_list(fields.get("tool_calls") or [], "its tool call")]:
         message["tool_calls"] = calls
     if "weight" in fields:
-        if fields["weight"] not in (0, 1):
+        if fields["weight"] not in (0, 1, "0", "1"):
             raise UserError(f"its weight should be 0 or 1, not {reprlib.repr(fields['weight'])}")
         message["weight"] = int(fields["weight"])
     if message["role"] == "call" and (not calls or message["content"]):
@@ -122,7 +123,7 @@ def _add_extras(message: Message, fields: Message) -> None:
         if message["role"] not in ("assistant", "call"):
             raise UserError(f"only the assistant can reason or call tools, not the {message['role']}")
     elif "content" not in fields and message["role"] != "tool":
-        raise UserError("it has no 'content'; fill it in")
+        raise UserError("its 'content' is null or missing; fill it in")
 
 
 def _call(value: Any) -> dict[str, Any]:

@@ -44,6 +44,7 @@ def find_files(path: str) -> list[Path]:
         found = sorted((file for match in wanted for file in _data_files(match)), reverse=True)
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error}.") from None
+    # Patterns and linked folders can reach one file twice.
     files = sorted({(file.parent.resolve(), file.name): file for file in found}.values())
     if not files:
         raise UserError(f"{path} holds no data files: {_READABLE}.")
@@ -55,7 +56,8 @@ def find_files(path: str) -> list[Path]:
 def read_rows(file: Path, source: Source) -> Iterator[Row]:
     """Stream a file's rows. A bad row comes out dropped; a fault of the whole file raises UserError."""
     name, mapping = str(file), column_map(source)
-    unseen, columns = {part: column for part, column in mapping if column}, set()
+    # A mapped column may be absent from some rows. Absent from all, it is mistyped.
+    unseen, columns = {part: column for part, column in mapping if column}, set[str]()
     try:
         for line, record in _records(file, source, mapping):
             try:
@@ -133,7 +135,7 @@ def _download(path: str) -> Path:
         folder = snapshot_download(
             repo, repo_type="dataset", revision=unquote(revision) or None, allow_patterns=patterns
         )
-    except (OSError, ValueError) as error:
+    except Exception as error:  # the hub's client lets its HTTP library's errors through
         raise UserError(
             f"{path} could not be fetched ({type(error).__name__}). "
             "Check the name and the network, and run `hf auth login` if the dataset is private or gated."

@@ -58,16 +58,17 @@ def _find_header(head: str, mapping: ColumnMap, file: Path) -> tuple[int, list[s
     found, seen = [], []
     for delimiter in ",;\t|":
         reader = csv.reader(io.StringIO(head), delimiter=delimiter)
-        only_titles = True
+        width_above = 0
         for cells in islice(reader, _HEADER_WITHIN):
             names = dict(name_columns(tuple(cells), mapping))
-            # One known word could as well be data, so it counts only under nothing but titles.
-            if shape_of(names) and (only_titles or len(names) > 1):
+            width = sum(bool(cell.strip()) for cell in cells)
+            if shape_of(names) and width > width_above:  # a row as wide may be data, which a title is not
                 found.append((-len(names), reader.line_num, cells, delimiter if cells[1:] else _ONE_COLUMN))
-            only_titles = only_titles and not any(cells[1:])
-            seen.append((-sum(map(bool, cells)) / (10 + reader.line_num), cells))
+            seen.append((-width, reader.line_num, cells))
+            width_above = width
     if not found:
-        raise UserError(f"{file}: {unknown_shape(min(seen)[1])}. A table needs a header row.")
+        advice = "A table needs a header row above its data, with an empty row after any title."
+        raise UserError(f"{file}: {unknown_shape(min(seen)[2])}. {advice}")
     return min(found)[1:]
 
 
@@ -90,8 +91,7 @@ def parquet_records(file: Path) -> Records:
             rows = (row for batch in batches for row in batch.cast(schema).to_pylist(maps_as_pydicts="lossy"))
             for number, row in enumerate(rows, 1):
                 row.update((column, _without_nulls(row[column])) for column in nested)
-                size = sum(len(value) for value in row.values() if isinstance(value, (str, list)))
-                yield number, UserError(TOO_LARGE) if size > MAX_CHARACTERS else row
+                yield number, row
     except (pa.ArrowException, UnicodeDecodeError) as error:
         raise OSError(str(error)) from None
 

@@ -2,6 +2,7 @@
 
 import json
 import reprlib
+from collections import Counter
 from datetime import date
 from decimal import Decimal
 from typing import Any
@@ -17,7 +18,7 @@ TOO_DEEP = f"the row is nested over {MAX_DEPTH} levels deep; flatten it"
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found = dict(pairs)
     if len(found) < len(pairs):
-        repeated = next(key for key, value in pairs if found.pop(key, pairs) is pairs)
+        repeated = Counter(key for key, _ in pairs).most_common(1)[0][0]
         raise UserError(f"the key {repeated!r} is given twice; remove one")
     return found
 
@@ -70,6 +71,8 @@ def json_fault(error: json.JSONDecodeError) -> str:
 def as_text(value: Any, what: str) -> str:
     """A string as it is, and a number, date or truth value as its text."""
     if isinstance(value, str):
+        if len(value) > MAX_CHARACTERS:
+            raise UserError(TOO_LARGE)
         try:
             if not value.isascii():
                 value.encode()
