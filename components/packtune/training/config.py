@@ -1,7 +1,10 @@
 """Settings for the optimizer, the loop and what it leaves behind."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Literal
+
+from packtune.errors import UserError, require_positive
 
 
 @dataclass
@@ -9,33 +12,54 @@ class OptimizerConfig:
     lr: float = 2e-5
     betas: list[float] = field(default_factory=lambda: [0.9, 0.999])
     eps: float = 1e-8
-    weight_decay: float = 0.0
-    max_grad_norm: float | None = 1.0
+    weight_decay: float = 0.0  # never applied to norms and biases
+    max_grad_norm: float | None = 1.0  # null: no clipping
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     warmup: float = 0.03  # below 1, a share of the run; from 1, a number of steps
+
+    def __post_init__(self) -> None:
+        require_positive("optimizer", lr=self.lr, eps=self.eps, max_grad_norm=self.max_grad_norm)
+        for name, value in (("weight_decay", self.weight_decay), ("warmup", self.warmup)):
+            if not 0 <= value < math.inf:
+                raise UserError(f"optimizer.{name} must be 0 or more, not {value}.")
+        if len(self.betas) != 2 or not all(0 <= beta < 1 for beta in self.betas):
+            raise UserError(f"optimizer.betas must be two numbers from 0 to below 1, not {self.betas}.")
 
 
 @dataclass
 class TrainConfig:
     epochs: int = 1
-    steps: int | None = None
+    steps: int | None = None  # when set, decides the run's length
     seed: int = 0
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     compile: bool | None = None  # unset: on where it pays
     deterministic: bool = False
     activation_checkpointing: bool = False
-    eval_every: int | None = None
+    eval_every: int | None = None  # steps; the start and the end are always evaluated
+
+    def __post_init__(self) -> None:
+        require_positive("train", epochs=self.epochs, steps=self.steps, eval_every=self.eval_every)
+        if not 0 <= self.seed < 2**32:
+            raise UserError(f"train.seed must be from 0 to {2**32 - 1}, not {self.seed}.")
 
 
 @dataclass
 class ParallelConfig:
-    replicas: int = 1
+    replicas: int = 1  # copies of the model, each sharded over ranks / replicas
+    reduce_once: bool | None = None  # hold whole gradients until a step's last pass; unset: if they fit
+
+    def __post_init__(self) -> None:
+        require_positive("parallel", replicas=self.replicas)
 
 
 @dataclass
 class CheckpointConfig:
-    every: int | None = None
+    every: int | None = None  # steps
+    minutes: float | None = 15.0  # longest time without a checkpoint
     keep: int = 2
+
+    def __post_init__(self) -> None:
+        require_positive("checkpoint", every=self.every, minutes=self.minutes, keep=self.keep)
 
 
 @dataclass

@@ -1,0 +1,25 @@
+"""The loss on held-out rows."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import nn
+
+from packtune.packing.step import Step
+from packtune.training.sharding import reshard
+from packtune.training.world import World
+
+
+@torch.no_grad()
+def evaluate(model: nn.Module, steps: Iterable[Step], world: World) -> float:
+    """The mean loss over the trained tokens of all `steps`, however they are packed and spread."""
+    model.eval()
+    loss = torch.zeros((), dtype=torch.float64, device=world.device)
+    tokens = 0
+    for step in steps:
+        tokens += step.loss_tokens
+        for pack in step.packs:
+            loss += model(pack.to(world.device))
+    model.train()
+    reshard(model)
+    return world.sum(loss)[0] / tokens

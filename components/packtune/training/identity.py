@@ -1,0 +1,98 @@
+"""What decides a run's result. It names the default output folder, and a resume must find it unchanged."""
+
+import ast
+import hashlib
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import MISSING, fields, is_dataclass
+from pathlib import Path
+from typing import Any
+
+from packtune.config import Config
+from packtune.data.dataset import Dataset
+from packtune.data.tokenizer import Tokenizer
+from packtune.hub import model_folder
+from packtune.model.spec import DecoderSpec
+
+# The run's length, its speed and its record-keeping. Every other key decides, a recipe's own included.
+FREE_TO_CHANGE = re.compile(
+    r"output_dir|data\.cache_dir|batch\.(pack_tokens|packing|share_prefixes)|(parallel|checkpoint|log)\..*"
+    r"|train\.(steps|epochs|compile|deterministic|activation_checkpointing|eval_every)"
+)
+# A resume compares what these lead to instead, so that files may move.
+PATHS = ("model.path", "tokenizer.path", "tokenizer.chat_template", "data.train", "data.eval")
+
+
+def deciding_settings(tree: Any) -> dict[str, Any]:
+    """The settings of a config that decide the result, by dotted key. Given a config class, its defaults."""
+    settings = {key: value for key, value in _leaves(tree, "") if not FREE_TO_CHANGE.fullmatch(key)}
+    return dict(json.loads(json.dumps(settings, default=str)))
+
+
+def default_output_dir(cfg: Config, recipe: str) -> str:
+    """`runs/MODEL-DATA-RECIPE-HASH`. The hash covers the recipe's code, but not its comments or layout."""
+    defaults = deciding_settings(Config)  # Leaving these out keeps the name when packtune gains a setting.
+    changed = [item for item in sorted(deciding_settings(cfg).items()) if item not in defaults.items()]
+    code = ast.unparse(ast.parse(Path(recipe).read_bytes()))
+    source = cfg.data.train[0] if isinstance(cfg.data.train, list) else cfg.data.train
+    data = Path(source["path"] if isinstance(source, dict) else source)
+    words = (Path(cfg.model.path).name, data.stem.strip("*") or data.parent.name, Path(recipe).stem)
+    readable = "-".join(re.sub(r"[^\w.-]+", "_", word)[-40:] for word in words if word)
+    return f"runs/{readable}-{_digest(json.dumps([changed, code], sort_keys=True).encode())[:8]}"
+
+
+def identify(
+    cfg: Config,
+    recipe: str,
+    spec: DecoderSpec,
+    tokenizer: Tokenizer,
+    data: Dataset,
+    eval_data: Dataset | None,
+) -> dict[str, Any]:
+    """All that decides the result, under the names that a refusal shows."""
+    identity = {key: value for key, value in deciding_settings(cfg).items() if key not in PATHS}
+    identity |= {f"the model's {key}": value for key, value in deciding_settings(spec).items()}
+    identity |= {
+        "the recipe": Path(recipe).stem,
+        "the tokenizer or its chat template": tokenizer.fingerprint,
+        "the training data (data.train)": _digest(data.fingerprint.encode(), data.order(0).tobytes()),
+        "the evaluation data (data.eval)": eval_data.fingerprint if eval_data else None,
+    }
+    if cfg.model.init == "pretrained":
+        identity["the base model's weights (model.path)"] = _digest(*_sample_weights(cfg.model.path))
+    return identity
+
+
+def differences(saved: Mapping[str, Any], now: Mapping[str, Any], defaults: Mapping[str, Any]) -> list[str]:
+    """What has changed since `saved`. A setting that `saved` is too old to have had its default."""
+    before = {**now, **defaults, **saved}
+    return [
+        f"{key}: was {json.dumps(before[key])}, is {json.dumps(value)}"
+        for key, value in now.items()
+        if before[key] != value
+    ]
+
+
+def _leaves(tree: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+    for field in fields(tree):
+        has_factory = isinstance(tree, type) and field.default_factory is not MISSING
+        value = field.default_factory() if has_factory else getattr(tree, field.name, None)  # type: ignore[misc]
+        if is_dataclass(value):
+            yield from _leaves(value, f"{prefix}{field.name}.")
+        else:
+            yield prefix + field.name, value
+
+
+def _sample_weights(path: str) -> Iterator[bytes]:
+    """Blocks from all over the weights: enough to tell a model from another tuning of it, and quick."""
+    pattern = "model*.safetensors"
+    for file in sorted(model_folder(path, [pattern]).glob(pattern)):
+        with file.open("rb") as weights:
+            for sixtyfourths in range(64):
+                weights.seek(file.stat().st_size * sixtyfourths // 64)
+                yield weights.read(4096)
+
+
+def _digest(*parts: bytes) -> str:
+    return hashlib.sha256(b"".join(parts)).hexdigest()[:16]

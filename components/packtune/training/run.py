@@ -1,0 +1,145 @@
+"""A run's output folder: claim it, find where the run left off, and leave the model in it at the end."""
+
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from packtune.config import Config
+from packtune.data.tokenizer import Tokenizer
+from packtune.errors import UserError
+from packtune.training.atomic import UNFINISHED, delete, unfinished, writing
+from packtune.training.checkpoint import checkpoint_path, list_checkpoints, read_checkpoint_state
+from packtune.training.export import export_checkpoint, write_base
+from packtune.training.identity import deciding_settings, differences
+from packtune.training.state import RunState, read_state, write_state
+from packtune.training.summary import summarize
+from packtune.training.world import World
+
+RECORD = "run.json"  # marks the folder as a run's, and holds the state from which model/ was exported
+BYSTANDERS = (".*", "*.log", "*.out", "*.err", "log.txt", "lost+found")  # a new run may share their folder
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    state: RunState  # where this process takes up
+    write_base: Callable[[Path], None]
+
+    @property
+    def checkpoint(self) -> Path | None:
+        return checkpoint_path(self.folder, self.state.step) if self.state.step else None
+
+
+@contextmanager
+def open_run(
+    cfg: Config, identity: dict[str, Any], steps: int, tokenizer: Tokenizer, world: World
+) -> Iterator[Run]:
+    """Hold `cfg.output_dir` for a run of `steps` steps, new or resumed. Refuses rather than overwrite."""
+    folder = Path(cfg.output_dir or "").expanduser()
+    state = RunState(steps=steps, identity=identity, stop_ids=list(tokenizer.stop_ids))
+    with _claim(folder) if world.is_main else nullcontext():
+        if world.is_main:
+            state = _take_up(folder, state, deciding_settings(type(cfg)))
+        state = world.gather(state)[0]
+        if world.size > 1:
+            _require_shared(folder, world)
+        if changed := differences(state.identity, identity, {}):
+            raise UserError(
+                f"Rank {world.rank} must have the settings and files of rank 0:{_listed(changed)}"
+            )
+        if 0 < state.step < steps:
+            world.say(f"Resuming {folder} after step {state.step} of {steps}.")
+        yield Run(folder, state, partial(write_base, model_path=cfg.model.path, tokenizer=tokenizer))
+
+
+def finish_run(run: Run, world: World) -> None:
+    """Export the last checkpoint as `model/`, unless that is done, and sum the run up."""
+    if not world.is_main:
+        return
+    final, model = checkpoint_path(run.folder, run.state.steps), run.folder / "model"
+    if read_state(run.folder / RECORD).step == run.state.steps and (model.exists() or not final.exists()):
+        world.say(f"{run.folder} is already finished. Raise train.steps or train.epochs to extend it.")
+        return
+    export_checkpoint(final, model)
+    write_state(run.folder / RECORD, read_checkpoint_state(final))
+    world.say(summarize(run.folder))
+
+
+@contextmanager
+def _claim(folder: Path) -> Iterator[None]:
+    """Lock a folder that is new or a run's, and clear away what a killed process left half done."""
+    is_run = (folder / RECORD).exists() or list_checkpoints(folder)
+    foreign = [] if is_run else [path for path in folder.glob("*") if not any(map(path.match, BYSTANDERS))]
+    if foreign:
+        raise UserError(
+            f"{folder} holds {min(foreign).name} and is not a run. Set output_dir to a new folder."
+        )
+    lock = FileLock(folder / ".lock", blocking=False)
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise UserError(
+                f"Another run is using {folder}. Wait for it, or set another output_dir."
+            ) from None
+    try:
+        for leftover in (*folder.glob(f"*{UNFINISHED}"), *folder.glob(f"checkpoints/*{UNFINISHED}")):
+            delete(leftover)
+        if not (folder / RECORD).exists():
+            write_state(folder / RECORD, RunState())
+        yield
+    finally:
+        lock.release()
+
+
+def _take_up(folder: Path, new: RunState, defaults: dict[str, Any]) -> RunState:
+    """The state to go on from: that of the folder's last checkpoint, with the length of `new`."""
+    exported, checkpoints = read_state(folder / RECORD), list_checkpoints(folder)
+    saved = read_checkpoint_state(checkpoints[-1]) if checkpoints else exported
+    if saved.step == 0:
+        return new
+    changed = differences(saved.identity, new.identity, defaults)
+    if new.steps < (planned := max(saved.steps, exported.steps)):
+        changed.append(
+            f"train.steps or train.epochs: {planned} steps were planned, and {new.steps} are fewer"
+        )
+    if changed:
+        raise UserError(
+            f"{folder} holds a run that differs from this one:{_listed(changed)}\n"
+            "Change that back to go on with it, or set output_dir to a new folder to start afresh."
+        )
+    if new.steps == exported.step:
+        saved = exported
+    elif not checkpoints:
+        raise UserError(
+            f"{folder} cannot be extended without its checkpoints. To train its model further, set "
+            f"model.path={folder / 'model'} and a new output_dir."
+        )
+    return replace(saved, steps=new.steps, identity=new.identity, stop_ids=new.stop_ids)
+
+
+def _require_shared(folder: Path, world: World) -> None:
+    probe = unfinished(folder / world.gather(uuid.uuid4().hex)[0])
+    if world.is_main:
+        probe.touch()
+    world.barrier()
+    seen = world.gather(probe.exists())
+    if world.is_main:
+        probe.unlink()
+        if not all(seen):
+            raise UserError(
+                f"Rank {seen.index(False)} does not see the same {folder} as rank 0. "
+                "Set output_dir to a folder that all machines share."
+            )
+    world.barrier()
+
+
+def _listed(lines: list[str]) -> str:
+    return "".join(f"\n  {line}" for line in lines)

@@ -1,0 +1,50 @@
+"""Turn a checkpoint into a Hugging Face folder, with its tokenizer, chat template and stop tokens."""
+
+import argparse
+from pathlib import Path
+
+from packtune.errors import UserError
+from packtune.launch import friendly_errors
+from packtune.training.checkpoint import BASE, list_checkpoints
+from packtune.training.export import export_checkpoint
+
+
+def find_checkpoint(path: Path) -> Path:
+    """`path` if it is a checkpoint, or the latest one in a run's folder or in its `checkpoints`."""
+    if (path / BASE).is_dir():
+        return path
+    found = list_checkpoints(path.parent if path.name == "checkpoints" else path)
+    if not found:
+        raise UserError(f"{path} holds no checkpoint. Name a run's folder, or one under its checkpoints/.")
+    return found[-1]
+
+
+def export(checkpoint: Path, dest: Path) -> None:
+    if not dest.exists():
+        dest.parent.mkdir(parents=True, exist_ok=True)
+        export_checkpoint(checkpoint, dest)
+    elif dest.is_dir() and not any(dest.iterdir()):
+        # An empty folder is filled, not replaced: it may be a mount, or the working directory.
+        export_checkpoint(checkpoint, dest / "model")
+        for file in list((dest / "model").iterdir()):
+            file.rename(dest / file.name)
+        (dest / "model").rmdir()
+    else:
+        raise UserError(f"{dest} exists and is not an empty folder. Name a new folder.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="packtune export", description=__doc__)
+    parser.add_argument(
+        "checkpoint", metavar="CHECKPOINT", type=Path, help="or a run's folder, for its latest"
+    )
+    parser.add_argument("dest", metavar="DEST", type=Path, help="a new or empty folder")
+    args = parser.parse_args()
+    checkpoint = find_checkpoint(args.checkpoint.expanduser())
+    export(checkpoint, args.dest.expanduser())
+    print(f"Exported {checkpoint} to {args.dest}")
+
+
+if __name__ == "__main__":
+    with friendly_errors():
+        main()
