@@ -66,7 +66,8 @@ def config_yaml(cfg: Any) -> str:
 
 def key_types(schema: type) -> dict[str, Any]:
     """The declared type of each setting, by dotted key."""
-    types, hints = {}, get_type_hints(schema)
+    hints = get_type_hints(schema)
+    types: dict[str, Any] = {}
     for name in (field.name for field in fields(schema)):
         if is_dataclass(hints[name]):
             types |= {f"{name}.{key}": hint for key, hint in key_types(hints[name]).items()}
@@ -81,6 +82,8 @@ def flatten(settings: Iterable[Setting], types: dict[str, Any], origin: str) -> 
         section = [known for known in types if known.startswith(f"{key}.")]
         if key in types or is_container(types.get(parent_key(str(key), types))):
             yield key, value
+        elif "\xa0" in f"{key}{value if isinstance(value, str) else ''}":  # as pasted from a web page
+            raise UserError(f"{origin}{key!r} has a non-breaking space in or after it. Type a plain space.")
         elif not section:
             raise UserError(f"{origin}{key} is not a setting. Did you mean {nearest_key(str(key), types)}?")
         elif isinstance(value, dict):
@@ -115,7 +118,7 @@ def nearest_key(key: str, types: dict[str, Any]) -> str:
 
 
 def apply_layer(cfg: DictConfig, types: dict[str, Any], layer: list[Setting]) -> None:
-    given = {key for key, value in layer if value is not None}
+    given = {parent_key(key, types) for key, value in layer if value is not None}
     # A run's config.yaml spells out the tokenizer, which must not outlive the model that it came with.
     tokenizer = plain_value(cfg, "tokenizer.path")
     if "model.path" in given and tokenizer and tokenizer == plain_value(cfg, "model.path"):
@@ -156,21 +159,16 @@ def assign(cfg: DictConfig, key: str, value: Any, hint: Any, label: str) -> None
 
 
 def typed_sources(value: Any, key: str) -> Any:
-    """`data.train` or `data.eval`, in the shape it was given, with each entry checked against `Source`."""
-    if value is None:
-        return None
-    if isinstance(value, str):
-        return shipped_data(value)
-    if isinstance(value, list) and all(isinstance(entry, str | dict) for entry in value):
+    """`data.train` or `data.eval`, its text converted to `Source`'s types. `DataConfig` checks the rest."""
+    if isinstance(value, list):
         return [typed_sources(entry, key) for entry in value]
-    if isinstance(value, dict):
-        source, types = OmegaConf.structured(Source), key_types(Source)
-        for name, setting in flatten(value.items(), types, origin=f"{key}: "):
-            assign(source, name, setting, types[parent_key(name, types)], label=f"{key}: {name}")
-        if "path" in value:
-            typed = {name: plain_value(source, name) for name in (parent_key(name, types) for name in value)}
-            return {**typed, "path": shipped_data(source.path)}
-    raise UserError(f"{key} must be a path, or a list of paths and {{path: ..., weight: ...}} entries.")
+    if not isinstance(value, dict):
+        return shipped_data(value) if isinstance(value, str) else value
+    source, types, typed = OmegaConf.structured(Source), key_types(Source), dict(value)
+    for name in types.keys() & value.keys():
+        assign(source, name, value[name], types[name], label=f"{key}: {name}")
+        typed[name] = shipped_data(source.path) if name == "path" else plain_value(source, name)
+    return typed
 
 
 def alternatives(hint: Any) -> tuple[Any, ...]:

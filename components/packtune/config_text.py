@@ -36,7 +36,8 @@ class TextDumper(yaml.SafeDumper):
 TextLoader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile(f"({'|'.join(NULLS)}|~|)$"), None)
 TextLoader.add_implicit_resolver("tag:yaml.org,2002:merge", re.compile("<<$"), None)
 TextDumper.add_representer(str, TextDumper.represent_text)
-TextDumper.add_multi_representer(Path, lambda dumper, path: dumper.represent_text(str(path)))
+for kind in (str, Path):
+    TextDumper.add_multi_representer(kind, lambda dumper, text: dumper.represent_text(str(text)))
 TextDumper.add_multi_representer(Enum, lambda dumper, member: dumper.represent_text(member.name))
 
 

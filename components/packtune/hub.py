@@ -1,6 +1,7 @@
 """Find a model's files, in a folder or on the Hugging Face hub."""
 
 import re
+import sys
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -48,8 +49,9 @@ def hub_folder(repo: str, files: list[str]) -> Path:
 
     with ExitStack() as quiet:
         quiet.callback(logging.set_verbosity, logging.get_verbosity())
-        logging.set_verbosity_error()
-        if not any(pattern.endswith(".safetensors") for pattern in files):  # Only weights are worth a bar.
+        logging.set_verbosity(logging.ERROR)
+        has_weights = any(pattern.endswith(".safetensors") for pattern in files)
+        if not (has_weights and sys.stderr.isatty()):
             quiet.enter_context(disable_progress_bars())
         try:
             return Path(snapshot_download(repo, revision=revision, allow_patterns=files))

@@ -21,13 +21,14 @@ def run_recipe(main: Callable[[C], None], schema: type[C]) -> None:
     """Call `main` with the `schema` that the command line describes, here or on `--nproc` ranks."""
     from packtune.config_file import load_config
     from packtune.ranks import run_ranks, tied_to_launcher
-    from packtune.validate import validate
 
     with friendly_errors(), tied_to_launcher():
         args = parse_run_arguments(argparse.ArgumentParser(allow_abbrev=False), sys.argv[1:])
         cfg = load_config(schema, args.config, args.overrides)
         if args.validate:
-            print(validate(cfg))
+            from packtune.validate import validate
+
+            print(validate(cfg, args.nproc))
         elif args.nproc > 1:
             config = [] if args.config is None else ["--config", args.config]
             sys.exit(run_ranks([sys.executable, sys.argv[0], *config, *args.overrides], args.nproc))
@@ -82,7 +83,7 @@ def friendly_errors() -> Iterator[None]:
         sys.exit(128 + signal.SIGINT)
 
 
-def error_message(error: UserError | OSError) -> str:
+def error_message(error: Exception) -> str:
     if isinstance(error, OSError) and error.filename:
         return f"Error: {error.filename}: {error.strerror}."
     return f"Error: {error}"

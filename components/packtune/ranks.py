@@ -30,15 +30,14 @@ POLL_SECONDS = 0.05
 
 def run_ranks(command: list[str], count: int) -> int:
     """Run `command` as `count` ranks and return an exit status. A failure's cause is printed once."""
-    import torch
+    from torch import get_num_threads
+    from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
     with socket.create_server((LOOPBACK, 0)) as listener, tempfile.TemporaryDirectory() as reports:
         port = listener.getsockname()[1]
-        _store = torch.distributed.TCPStore(
-            LOOPBACK, port, is_master=True, master_listen_fd=listener.detach()
-        )
+        _store = TCPStore(LOOPBACK, port, is_master=True, master_listen_fd=listener.detach())
         env = {
-            "OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // count)),
+            "OMP_NUM_THREADS": str(max(1, get_num_threads() // count)),
             "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
             "NCCL_SOCKET_IFNAME": "lo",
             **os.environ,

@@ -29,7 +29,7 @@ def find_shipped(name: str, *kinds: str) -> Path:
 def find_file(name: str, kind: str) -> Path:
     """The user's own file at that path, or else the shipped one of that name."""
     path = Path(name).expanduser()
-    return path if path.exists() and not path.is_dir() else find_shipped(name, kind)
+    return path if path.is_file() else find_shipped(name, kind)
 
 
 def shipped_data(path: str) -> str:

@@ -1,7 +1,44 @@
-"""Check a config beyond its types, without the network and without reading rows or weights."""
+"""Check what a config points at, without the network and without reading rows or weights."""
 
+from pathlib import Path
 from typing import Any
 
+from packtune.config import Config
+from packtune.data.columns import column_map
+from packtune.data.read import find_files
+from packtune.data.tokenizer import load_tokenizer
+from packtune.errors import UserError
+from packtune.hub import is_hub_id
+from packtune.model.spec import read_spec
+from packtune.training.loggers import check_loggers
 
-def validate(cfg: Any) -> str:
-    return "The config is valid."
+
+def validate(cfg: Any, ranks: int) -> str:
+    """Raise what a run of `cfg` would, as far as that is known beforehand. The config checked itself."""
+    if not isinstance(cfg, Config):
+        return "The config is valid."
+    check_loggers(cfg.log)
+    if ranks > 1 and ranks % cfg.parallel.replicas:
+        raise UserError(f"parallel.replicas is {cfg.parallel.replicas}. It must divide --nproc, {ranks}.")
+    if cfg.output_dir and Path(cfg.output_dir).expanduser().is_file():
+        raise UserError(f"output_dir {cfg.output_dir} is a file. Name a folder.")
+
+    sources = [*cfg.data.train_sources(), *cfg.data.eval_sources()]
+    remote = {source.path for source in sources if source.path.startswith("hf://")}
+    remote |= {path for path in (cfg.model.path, cfg.tokenizer.path) if path and is_hub_id(path)}
+    for source in sources:
+        column_map(source)
+        if source.path not in remote:
+            find_files(source.path)
+    template = cfg.tokenizer.chat_template
+    if template and template != "chatml" and not Path(template).expanduser().is_file():
+        raise UserError(
+            f"{template}: no such file. Set tokenizer.chat_template to a Jinja file, or to chatml."
+        )
+    if cfg.model.path not in remote:
+        read_spec(cfg.model.path)
+    if cfg.tokenizer.path not in remote:
+        load_tokenizer(cfg.tokenizer)
+    return "The config is valid." + (
+        f" Not looked up on the hub: {', '.join(sorted(remote))}." if remote else ""
+    )

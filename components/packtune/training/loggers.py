@@ -83,7 +83,8 @@ def wandb_writer(project: str, output_dir: Path, settings: dict[str, Any]) -> It
             f"Weights & Biases did not start: {error}\nRun `wandb login`, or set WANDB_MODE=offline."
         ) from error
     with run:
-        run.config.update(settings, allow_val_change=True)  # A resume may extend train.steps.
+        # A resume may change settings, such as train.steps.
+        run.config.update(settings, allow_val_change=True)  # type: ignore[no-untyped-call]
         # W&B's own step never goes back, so it would drop the steps that are done again after a kill.
         run.define_metric("*", step_metric="step")
         yield lambda step, numbers: run.log({"step": step, **numbers})

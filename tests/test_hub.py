@@ -1,0 +1,121 @@
+"""`model_folder` against a stand-in for the hub, on loopback."""
+
+import hashlib
+import json
+import socket
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from commands import refusal, run, succeeds
+
+from packtune.errors import UserError
+from packtune.hub import model_folder
+
+FILES = {"config.json": b"{}", "model.safetensors": b"weights", "pytorch_model.bin": b"pickle"}
+SCRIPT = """
+import sys
+from packtune.hub import model_folder
+from packtune.launch import friendly_errors
+
+with friendly_errors():
+    folder = model_folder(sys.argv[1], sys.argv[2:])
+    print(folder.name[0], *sorted(file.name for file in folder.iterdir()))
+"""
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path, commit = self.path.partition("?")[0], self.server.commit
+        self.server.requests.append(path)
+        status, headers = 200, {"X-HF-Warning": "Log in for faster downloads."}
+        if "/unknown" in path:
+            status, headers, body = 401, {"X-Error-Code": "RepoNotFound"}, b""
+        elif "/tree/" in path:
+            tree = [
+                {"type": "file", "path": name, "size": len(FILES[name]), "oid": "0" * 40} for name in FILES
+            ]
+            body = json.dumps(tree).encode()
+        elif path.startswith("/api/"):
+            body = json.dumps({"id": "owner/model", "sha": commit}).encode()
+        elif "/gated" in path:
+            status, headers, body = 401, {"X-Error-Code": "GatedRepo"}, b""
+        else:
+            *_, commit, name = path.split("/")
+            body = FILES[name]
+            headers |= {"X-Repo-Commit": commit, "ETag": hashlib.sha1(body).hexdigest()}
+        self.send_response(status)
+        for name, value in {**headers, "Content-Length": len(body)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+
+    def do_HEAD(self):
+        self.do_GET()
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.requests, server.commit = [], "a" * 40
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def fetch(hub, tmp_path):
+    def fetch(repo, *patterns, port=hub.server_port, offline=0):
+        env = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{port}",
+            "HF_HOME": str(tmp_path / "home"),
+            "HF_HUB_CACHE": str(tmp_path / "cache"),
+            "HF_HUB_OFFLINE": str(offline),
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "HF_TOKEN": "",
+            "no_proxy": "127.0.0.1",
+        }
+        return run(sys.executable, "-c", SCRIPT, repo, *patterns, cwd=tmp_path, env=env)
+
+    return fetch
+
+
+def test_files_come_once_from_one_revision_and_then_cost_no_request(hub, fetch):
+    first = fetch("owner/model", "config.json")
+    assert (succeeds(first), first.stderr) == ("a config.json\n", "")
+    hub.commit = "b" * 40
+    assert "not in the cache" in refusal(fetch("owner/model", "*.safetensors", offline=1))
+    assert succeeds(fetch("owner/model", "*.safetensors")) == "a config.json model.safetensors\n"
+
+    hub.requests.clear()
+    again = fetch("owner/model", "*.safetensors", "config.json", "not_in_the_repo.json")
+    assert (succeeds(again), again.stderr, hub.requests) == ("a config.json model.safetensors\n", "", [])
+
+
+def test_an_unknown_a_gated_and_a_mistyped_model_each_have_their_message(fetch, tmp_path):
+    assert "the hub has no such model" in refusal(fetch("owner/unknown", "config.json"))
+    gated = refusal(fetch("owner/gated", "config.json"))
+    assert "is gated" in gated
+    assert "HF_TOKEN" in gated
+    (tmp_path / "models").mkdir()
+    assert "no such file or folder in" in refusal(fetch("models/unknown", "config.json"))
+
+
+def test_no_network_is_not_called_an_unknown_model(fetch):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        assert "Check the network" in refusal(fetch("owner/model", "config.json", port=deaf.getsockname()[1]))
+
+
+@pytest.mark.parametrize(
+    "path", ["./absent", "absent", "~/absent-model", "runs/absent/model", "/absent/model"]
+)
+def test_a_mistyped_local_path_never_reaches_the_hub(path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    with pytest.raises(UserError, match="no such file or folder"):
+        model_folder(path, ["config.json"])

@@ -1,0 +1,104 @@
+"""`--nproc`, with real processes."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from commands import PACKTUNE, packtune, refusal
+
+# Importing torch takes seconds, so only the scenes that need a collective do.
+RECIPE = """
+import os, signal, sys, time
+from dataclasses import dataclass
+from pathlib import Path
+
+from packtune.errors import UserError
+from packtune.launch import run_recipe
+
+@dataclass
+class Settings:
+    scene: str = ""
+
+def main(cfg):
+    rank = int(os.environ["RANK"])
+    if cfg.scene == "mistake":
+        raise UserError("Mend the data.")
+    if cfg.scene == "bug":
+        import torch.distributed as dist
+        dist.init_process_group("gloo")
+        dist.barrier()
+        if rank == 0:
+            dist.barrier()
+        dist.destroy_process_group()
+        while not list(Path(os.environ["PACKTUNE_REPORTS"]).iterdir()):  # rank 0 complains first
+            time.sleep(0.01)
+        raise ZeroDivisionError("the true cause")
+    if cfg.scene == "killed" and rank == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    received = []
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda number, _: received.append(number))
+    os.write(1, b"ready\\n")
+    while not received:
+        time.sleep(0.01)
+    time.sleep(0.5 * rank)
+    Path(f"saved-{rank}").write_text(f"{received} {os.environ['OMP_NUM_THREADS']}")
+    sys.exit(128 + received[0])
+
+if __name__ == "__main__":
+    run_recipe(main, Settings)
+"""
+COMMAND = ["run", "recipe.py", "--nproc", "2"]
+
+
+@pytest.fixture(autouse=True)
+def recipe(tmp_path, monkeypatch):
+    (tmp_path / "recipe.py").write_text(RECIPE)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+
+
+@pytest.fixture
+def launcher():
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*PACKTUNE, *COMMAND], start_new_session=True, **pipes) as process:
+        assert [process.stdout.readline() for _ in range(2)] == ["ready\n"] * 2
+        yield process
+        process.kill()
+
+
+def test_a_mistake_on_every_rank_shows_once():
+    assert refusal(packtune(*COMMAND, "scene=mistake")) == "Error: Mend the data.\n"
+
+
+def test_a_bug_on_one_rank_shows_its_cause_and_not_the_others_complaints():
+    result = packtune(*COMMAND, "scene=bug")
+    assert result.returncode == 1
+    assert result.stderr.startswith("Rank 1 failed:\nTraceback")
+    assert result.stderr.endswith("ZeroDivisionError: the true cause\n")
+    assert result.stderr.count("Traceback") == 1
+
+
+def test_a_killed_rank_is_named_and_the_one_that_waits_is_ended():
+    assert "rank 1 was ended by SIGKILL" in refusal(packtune(*COMMAND, "scene=killed"))
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_reaches_each_rank_once_and_all_get_to_save(launcher, number):
+    os.killpg(launcher.pid, number)  # A terminal sends Ctrl-C to the whole group.
+    assert launcher.communicate() == ("", "")
+    assert launcher.returncode == 128 + number
+    for rank in range(2):
+        received, threads = Path(f"saved-{rank}").read_text().split()
+        assert received == f"[{int(number)}]"
+        assert 1 <= int(threads) <= max(1, os.cpu_count() // 2)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs prctl")
+def test_no_rank_outlives_a_killed_launcher(launcher):
+    launcher.kill()
+    # The ranks hold the other end of the pipe, so it closes when the last of them is gone.
+    assert launcher.communicate(timeout=600) == ("", "")
