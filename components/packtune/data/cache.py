@@ -21,9 +21,8 @@ from packtune.data.rows import Row, Stage
 from packtune.data.stages import chunk_rows, run_stages
 from packtune.data.store import FORMAT, TokenStore, open_store, write_store
 from packtune.errors import UserError
+from packtune.shipped import ROOT
 
-PACKAGE = Path(__file__).resolve().parents[1]
-SHIPPED = PACKAGE / "configs" if (PACKAGE / "configs").is_dir() else PACKAGE.parents[1] / "configs"
 ENTRY = re.compile(r"packtune-[0-9a-f]{32}")
 
 
@@ -98,7 +97,7 @@ def _cache_folders(source: Source, files: list[Path], cache_dir: str | None) -> 
         return [chosen, beside, personal], [chosen]
     # Root could write into a folder that is marked read-only, but should not.
     read_only = not home.stat().st_mode & 0o222
-    if read_only or source.path.startswith("hf://") or home.resolve().is_relative_to(SHIPPED):
+    if read_only or source.path.startswith("hf://") or home.resolve().is_relative_to(ROOT / "configs"):
         return [beside, personal], [personal]
     return [beside, personal], [beside, personal]
 

@@ -23,12 +23,11 @@ def format_ledger(ledger: Ledger, listed: int | None = 3, bins: int = 6) -> str:
     """The counts, the first `listed` dropped rows for each reason (None: all) and the histogram."""
     total = ledger.total
     notes = {"truncated": total.truncated, "held out for evaluation": ledger.held_out}
-    lines = [
-        f"{ledger.setting}: {total.rows:,} rows read, {total.kept:,} kept, {total.dropped.total():,} dropped"
-    ]
+    rows = f"{total.rows:,} rows read, {total.kept:,} kept, {total.dropped.total():,} dropped"
+    lines = [f"{ledger.setting}: {rows}"]
     if total.kept:
-        kept = f"  kept: {total.samples:,} samples, {total.tokens:,} tokens, {total.loss_tokens:,} of them trained"
-        lines.append(kept + "".join(f"; {count:,} rows {note}" for note, count in notes.items() if count))
+        kept = f"  kept: {total.samples:,} samples, {total.tokens:,} tokens, {total.loss_tokens:,} trained"
+        lines.append(kept + "".join(f"; {count:,} {note}" for note, count in notes.items() if count))
     for reason, count in total.dropped.items():
         lines.append(f"  dropped as {reason}: {count:,}")
         lines += [f"    {format_dropped(row)}" for row in islice(ledger.dropped_rows(reason), listed)]

@@ -1,0 +1,97 @@
+"""torchdata nodes that stream rows through the stages, without the token store."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from torchdata.nodes import BaseNode, Mapper, Unbatcher
+
+from packtune.data.cache import data_files
+from packtune.data.config import DataConfig, Source
+from packtune.data.ledger import refused_reasons
+from packtune.data.read import read_rows
+from packtune.data.report import format_dropped
+from packtune.data.rows import Row, Stage
+from packtune.data.stages import apply_stage, chunk_rows
+from packtune.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+
+def stream_rows(cfg: DataConfig, stages: Sequence[Stage]) -> "KeptRows":
+    """One pass over the rows of `data.train` that `stages` keep, in the order of the files."""
+    sources = cfg.train_sources()
+    if cfg.shuffle or cfg.eval_share or any(source.weight for source in sources):
+        raise UserError(
+            "A stream reads each row once, in order. Set shuffle=False and give no weights or eval_share, "
+            "or use load_data."
+        )
+    chunks: BaseNode[list[Row]] = ReadChunks(sources)
+    for stage in stages:
+        chunks = Mapper(chunks, partial(apply_stage, stage))
+    return KeptRows(Unbatcher(chunks), cfg)
+
+
+class ReadChunks(BaseNode[list[Row]]):
+    """The rows of `sources` in chunks. To resume, it parses the current file up to where it was."""
+
+    def __init__(self, sources: Sequence[Source]) -> None:
+        super().__init__()
+        self.files: list[tuple[Path, Source]] = [(file, s) for s in sources for file in data_files(s)]
+
+    def reset(self, initial_state: dict[str, Any] | None = None) -> None:
+        super().reset(initial_state)
+        self.state = initial_state or {"file": 0, "rows": 0}
+        self.chunks = self._read(**self.state)
+
+    def _read(self, file: int, rows: int) -> Iterator[list[Row]]:
+        for number in range(file, len(self.files)):
+            for chunk in chunk_rows(islice(read_rows(*self.files[number]), rows, None)):
+                rows += len(chunk)
+                self.state = {"file": number, "rows": rows}
+                yield chunk
+            rows = 0
+
+    def next(self) -> list[Row]:
+        return next(self.chunks)
+
+    def get_state(self) -> dict[str, Any]:
+        return dict(self.state)
+
+
+class KeptRows(BaseNode[Row]):
+    """The rows that are not dropped. The others are counted and logged, or refused as `cfg` says."""
+
+    def __init__(self, rows: BaseNode[Row], cfg: DataConfig) -> None:
+        super().__init__()
+        self.rows, self.refused = rows, refused_reasons(cfg)
+        self.kept = 0
+        self.dropped: Counter[str] = Counter()
+
+    def reset(self, initial_state: dict[str, Any] | None = None) -> None:
+        super().reset(initial_state)
+        state = initial_state or {"rows": None, "kept": 0, "dropped": {}}
+        self.rows.reset(state["rows"])
+        self.kept, self.dropped = state["kept"], Counter(state["dropped"])
+
+    def next(self) -> Row:
+        for row in self.rows:
+            if not row.dropped:
+                self.kept += 1
+                return row
+            if row.dropped in self.refused:
+                raise UserError(f"{format_dropped(row)}\n{self.refused[row.dropped]}")
+            self.dropped[row.dropped] += 1
+            logger.info("dropped as %s: %s", row.dropped, format_dropped(row))
+        if not self.kept:
+            raise UserError(
+                f"No row is left (dropped: {dict(self.dropped)}). Mend the rows, or name other data."
+            )
+        raise StopIteration
+
+    def get_state(self) -> dict[str, Any]:
+        return {"rows": self.rows.state_dict(), "kept": self.kept, "dropped": dict(self.dropped)}

@@ -1,0 +1,216 @@
+"""Show what a run would make of the data: lengths, dropped rows and trained tokens. Needs no weights."""
+
+import argparse
+import glob
+import json
+import os
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice, pairwise
+from typing import Any, cast
+
+import numpy as np
+
+from packtune.config import Config
+from packtune.config_file import load_config
+from packtune.data.blend import take_rows
+from packtune.data.dataset import Dataset
+from packtune.data.ledger import Ledger, Tally, find_faults
+from packtune.data.load import open_ledgers
+from packtune.data.report import format_ledger, printable
+from packtune.data.rows import Row, Sample
+from packtune.data.stages import standard_stages
+from packtune.data.store import TokenStore
+from packtune.data.tokenizer import Tokenizer, load_tokenizer
+from packtune.errors import UserError
+from packtune.launch import friendly_errors
+from packtune.model.spec import read_config, read_spec
+from packtune.packing.config import DEFAULT_ROWS
+
+PADDING_ROWS = 20_000  # the padding is estimated from this many rows at most
+COLOURS = "\x1b[1;32m", "\x1b[0m"
+MARKS = "[[", "]]"
+
+
+def main() -> None:
+    args = parse_arguments()
+    cfg = make_config(args)
+    tokenizer = load_tokenizer(cfg.tokenizer)
+    cfg.data.max_length = cfg.data.max_length or context_length(cfg.model.path)
+    train, *evaluation = ledgers = open_ledgers(cfg.data, standard_stages(cfg.data, tokenizer))
+
+    if args.json:
+        extra = {"eval": as_json(evaluation[0], args.show)} if evaluation else {}
+        print(json.dumps(as_json(train, args.show) | extra))
+    else:
+        for ledger in ledgers:
+            print(format_ledger(ledger, listed=None, bins=12))
+            print_limits(ledger.total, cfg.data.max_length)
+        print_padding(train, cfg.batch.size or DEFAULT_ROWS)
+        print_rows(train, args.show, tokenizer)
+    if args.plot:
+        plot(train.total, cfg.data.max_length, args.plot)
+    if faults := [
+        f"{ledger.setting}: {fault}" for ledger in ledgers for fault in find_faults(ledger, cfg.data)
+    ]:
+        sys.stdout.flush()
+        raise UserError(printable("\n".join(["A run would refuse this data.", *faults])))
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="packtune inspect", description=__doc__, allow_abbrev=False)
+    parser.add_argument("words", nargs="*", default=[], metavar="FILE|key=value", help="data, and settings")
+    parser.add_argument("--tokenizer", metavar="MODEL", help="a hub id, a folder or a SentencePiece file")
+    parser.add_argument("--config", help="a YAML file, or the name of one that ships")
+    parser.add_argument("--show", type=int, default=0, metavar="N", help="print the first N kept rows")
+    parser.add_argument("--json", action="store_true", help="print one JSON object instead")
+    parser.add_argument("--plot", metavar="FILE", help="draw the histogram, as .png, .svg or .pdf")
+    args = parser.parse_intermixed_args()
+    if args.show < 0:
+        raise UserError(f"--show must be 0 or more, not {args.show}.")
+    return args
+
+
+def make_config(args: argparse.Namespace) -> Config:
+    # A path may hold an equals sign too, as in split=train/*.parquet.
+    overrides = [word for word in args.words if re.match(r"[\w.\[\]]+=", word) and not glob.glob(word)]  # noqa: PTH207
+    files = [word for word in args.words if word not in overrides]
+    if (
+        not args.config
+        and not args.tokenizer
+        and not any(word.startswith("model.path=") for word in overrides)
+    ):
+        raise UserError("Name a tokenizer: packtune inspect FILE --tokenizer MODEL. Or give --config.")
+    given = {
+        "data.train": files[0] if len(files) == 1 else files,
+        "tokenizer.path" if args.config else "model.path": args.tokenizer,
+    }
+    settings = [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in given.items() if value]
+    return load_config(Config, args.config, settings + overrides)
+
+
+def context_length(model: str) -> int | None:
+    """The limit that a run would use. A model that packtune cannot train may still state one."""
+    with suppress(UserError):
+        return read_spec(model).context_length
+    with suppress(UserError):
+        config = read_config(model)
+        return cast(int | None, (config.get("text_config") or config).get("max_position_embeddings"))
+    return None
+
+
+def kept_rows(ledger: Ledger) -> Iterator[tuple[int, Row]]:
+    """Each kept row, with its number among all the rows read."""
+    before = 0
+    for account in ledger.accounts:
+        store = cast(TokenStore, account.rows)
+        yield from ((before + store.number(row), store[row]) for row in range(len(store)))
+        before += store.tally.rows
+
+
+def as_json(ledger: Ledger, show: int) -> dict[str, Any]:
+    total = ledger.total
+    return {
+        "rows": total.rows,
+        "kept": total.kept,
+        "dropped": dict(total.dropped),
+        "locations": {
+            reason: [row.location._asdict() | {"cause": row.cause} for row in ledger.dropped_rows(reason)]
+            for reason in total.dropped
+        },
+        "truncated": total.truncated,
+        "held_out": ledger.held_out,
+        "samples": total.samples,
+        "tokens": total.tokens,
+        "loss_tokens": total.loss_tokens,
+        "lengths": total.percentiles(),
+        "shown": [
+            {"row": number, "input_ids": sample.input_ids.tolist(), "trained": sample.trained.tolist()}
+            for number, row in islice(kept_rows(ledger), show)
+            for sample in row.samples
+        ],
+    }
+
+
+def print_limits(tally: Tally, max_length: int | None) -> None:
+    """What a few values of `data.max_length` would cost, if longer rows were dropped."""
+    if not (points := tally.percentiles()):
+        return
+    powers = [2**n for n in range(3, 32) if points["p50"] / 2 <= 2**n < 2 * points["max"]]
+    if tally.truncated:  # the lengths are those after the cut, and say nothing of a higher limit
+        powers = [limit for limit in powers if limit < points["max"]]
+    print(f"\n  {'max_length':>10} {'rows over it':>22} {'tokens in them':>26}")
+    for limit in sorted({*powers[-6:], *([max_length] if max_length else [])}):
+        costs = []
+        for counts in (tally.rows_by_length, tally.tokens_by_length):
+            over = sum(count for length, count in counts.items() if length > limit)
+            costs.append(f"{over:,} {over / counts.total():7.1%}")
+        print(f"  {limit:>10,} {costs[0]:>22} {costs[1]:>26}{'  (the limit now)' * (limit == max_length)}")
+    print("" if max_length else "  No limit is applied: set data.max_length to try one.\n")
+
+
+def print_padding(ledger: Ledger, batch_size: int) -> None:
+    data = Dataset([account.rows for account in ledger.accounts])
+    if not len(data):
+        return
+    rows = take_rows(len(data), 0, min(len(data), PADDING_ROWS), seed=(0,))
+    tokens = slots = 0
+    for batch in np.split(rows, range(batch_size, len(rows), batch_size)):
+        lengths = [len(sample.input_ids) for row in batch for sample in data[row].samples]
+        tokens += sum(lengths)
+        slots += max(lengths) * len(lengths)
+    print(
+        f"Padded batches of {batch_size} rows would be {1 - tokens / slots:.1%} padding, "
+        f"and {slots / tokens:.2f} times the tokens to compute. Packs have none."
+    )
+
+
+def print_rows(ledger: Ledger, show: int, tokenizer: Tokenizer) -> None:
+    coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    start, end = COLOURS if coloured else MARKS
+    if show:
+        print(f"\nTrained tokens look {start}like this{end}.")
+    for number, row in islice(kept_rows(ledger), show):
+        for sample in row.samples:
+            size = f"{len(sample.input_ids):,} tokens, {sample.trained.sum():,} trained"
+            print(f"\n--- row {number}, {printable(str(row.location))}, {size}")
+            spans = ((printable(text), trained) for text, trained in decode_spans(sample, tokenizer))
+            print("".join(f"{start}{text}{end}" if trained else text for text, trained in spans))
+
+
+def decode_spans(sample: Sample, tokenizer: Tokenizer) -> Iterator[tuple[str, bool]]:
+    """The text of each run of trained or untrained tokens."""
+    ids = sample.input_ids.tolist()
+    edges = [0, *(np.flatnonzero(np.diff(sample.trained)) + 1).tolist(), len(ids)]
+    for start, stop in pairwise(edges):
+        # Decoded alone, a run would lose its leading space with some tokenizers.
+        lead = max(start - 1, 0)
+        before, text = tokenizer.decode(ids[lead:start]), tokenizer.decode(ids[lead:stop])
+        yield text.removeprefix(before), bool(sample.trained[start])
+
+
+def plot(tally: Tally, max_length: int | None, file: str) -> None:
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:
+        raise UserError("--plot needs matplotlib: pip install 'packtune[plot]'.") from None
+    lengths, rows = tally.lengths()
+    figure = Figure(figsize=(8, 4), layout="constrained")
+    axes = figure.subplots()
+    axes.hist(lengths, bins=max(min(len(lengths), 60), 1), weights=rows)
+    axes.set(xlabel="tokens in a row", ylabel="rows")
+    if max_length and max_length <= lengths.max(initial=0):
+        axes.axvline(max_length, color="red", label=f"max_length = {max_length:,}")
+        axes.legend()
+    try:
+        figure.savefig(file)
+    except ValueError as error:
+        raise UserError(f"--plot {file}: {error}") from None
+
+
+if __name__ == "__main__":
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    with friendly_errors():
+        main()
