@@ -79,6 +79,10 @@ class ChatSplitter:
         quoted: Message = self._encoder.quote({**message, "content": content})
         for tag in (THINK, END_THINK):  # in an answer they mark its reasoning
             quoted["content"] = quoted["content"].replace(tag[0] + BREAK + tag[1:], tag)
+        if self._habits.reasoning_in_field and not quoted.get("reasoning_content"):
+            thought, closed, rest = quoted["content"].partition(END_THINK)
+            if closed and thought.lstrip().startswith(THINK):
+                quoted |= {"reasoning_content": thought.partition(THINK)[2].strip(), "content": rest.lstrip()}
         if "reasoning_content" in quoted:
             quoted["thinking"] = quoted["reasoning_content"]
         if self._habits.string_arguments:
@@ -110,10 +114,9 @@ class ChatSplitter:
             whole = self._template.render([*history, answer], tools).rpartition(_HERE)[2]
             text = self._after(end, whole) if found else None
         if text is None:
-            raise Unfit(
-                f"the chat template writes message {len(messages)} in a way that cannot follow its own prompt, "
-                f"which ends in {prompt[-40:]!r}" + (" and leaves no room for reasoning" * _reasons(answer))
-            )
+            reasons = answer.get("reasoning_content") or END_THINK in answer["content"]
+            part = f"{'the reasoning of ' if reasons else ''}message {len(messages)}"
+            raise Unfit(f"the chat template writes {part} in a way that cannot follow its own prompt")
         text = _with_reasoning(prompt, text, answer)
         if END_THINK in answer["content"] and any(
             part.strip() not in text for part in re.split(f"{THINK}|{END_THINK}", answer["content"])
@@ -135,7 +138,7 @@ class ChatSplitter:
         if found := self._stop.search(text):
             return text[: found.end()], found[0]
         if not self._habits.stop_opens_next_turn:
-            raise Unfit(f"the chat template ends an answer in {text[-40:]!r}, with no stop token")
+            raise Unfit("the chat template ends one of the answers with no stop token")
         stop = self._habits.call_stop if answer.get("tool_calls") else self._habits.answer_stop
         return text + stop, stop
 
@@ -151,6 +154,8 @@ class ChatSplitter:
             message: Message = {"role": role, "content": f"TEXT_{i}_" * has_text}
             if has_text and (i in turns or not call_count):  # a remark before an old call is like reasoning
                 parts.append((i, f"TEXT_{i}_", f"the text of message {i + 1} ({role})"))
+            if role == "tool":
+                message["name"] = "tool"
             if has_reasoning:
                 message["reasoning_content"] = f"THOUGHT_{i}_"
                 parts += [(i, f"THOUGHT_{i}_", f"the reasoning of message {i + 1}")] * (i in turns)
@@ -171,10 +176,6 @@ class ChatSplitter:
 def _teaches(answer: Message) -> bool:
     has_parts = answer["content"].strip() or answer.get("tool_calls") or answer.get("reasoning_content")
     return bool(has_parts and answer.get("weight", 1))
-
-
-def _reasons(answer: Message) -> bool:
-    return bool(answer.get("reasoning_content")) or END_THINK in answer["content"]
 
 
 def _with_reasoning(prompt: str, text: str, answer: Message) -> str:

@@ -5,9 +5,10 @@ import re
 from array import array
 from collections.abc import Collection, Iterable
 from functools import cached_property
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any
 
+import numpy as np
 import tokenizers
 from tokenizers import Regex, models, normalizers, pre_tokenizers
 
@@ -18,7 +19,7 @@ ID_BYTES = 4  # ids travel as the bytes of an int32 array, which join, compare a
 BREAK = "80417296350918274653"
 
 # A word runs up to the next space that follows a visible ASCII character.
-_WORD = re.compile(r"(?s).[^ ]*(?:(?<![!-~]) [^ ]*)*")
+_WORD = re.compile(r"(?s).[^ ]*+(?:(?<![!-~]) [^ ]*+)*+")
 _WORDS_TO_TRY = "It's  a\ttest, \n 12345 + 6.7 \n\n(été) 'll 中文 x\u0301 \u0301y;\r\n  A_b ... \u00a0z  "
 _REMEMBERED_CHARACTERS = 2_000_000
 
@@ -29,7 +30,7 @@ def any_of(texts: Iterable[str]) -> re.Pattern[str]:
 
 
 class Encoder:
-    """Safe to call from several threads. `markers` can be quoted; `written` are those the template writes."""
+    """Safe to call from several threads. `markers` can be quoted; `written` are the frequent ones."""
 
     def __init__(self, tokenizer: tokenizers.Tokenizer, markers: Collection[str], written: Collection[str]):
         self._added = [token for _, token in sorted(tokenizer.get_added_tokens_decoder().items())]
@@ -84,20 +85,36 @@ class Encoder:
             self._words, self._characters = {}, 0  # not cleared: another thread may be reading it
         known = self._words
         split = [_WORD.findall(piece) for piece in pieces]
-        new = list(set(chain.from_iterable(split)).difference(known))
-        known.update(zip(new, _encode(self._tokenizer, new), strict=True))
+        new = set(chain.from_iterable(split)).difference(known)
+        known.update(self._encode_words(new))
         self._characters += sum(map(len, new))
         return [b"".join(map(known.__getitem__, words)) for words in split]
+
+    def _encode_words(self, words: Collection[str]) -> dict[str, bytes]:
+        """Each text costs the library as much as several words, so words go in runs, parted by a token."""
+        first, later = [w for w in words if w[0] != " "], [w for w in words if w[0] == " "]
+        cut = min(self.cuts, key=len)
+        runs = [cut.join(later[n : n + 64]) + cut for n in range(0, len(later), 64)]
+        encoded = _encode(self._tokenizer, first + runs)
+        ids = b"".join(encoded[len(first) :])
+        ends = np.flatnonzero(np.frombuffer(ids, np.int32) == self._tokenizer.token_to_id(cut)) * ID_BYTES
+        encoded[len(first) :] = [ids[a + ID_BYTES : b] for a, b in pairwise([-ID_BYTES, *ends.tolist()])]
+        return dict(zip(first + later, encoded, strict=True))
 
     @cached_property
     def _words_stand_alone(self) -> bool:
         """Whether no token spans two words, and a word gets the same tokens alone as in a text."""
+        model = self._tokenizer.model
+        # An unknown character must not pass for the token that parts words.
+        if not (isinstance(model, models.BPE) and self.cuts) or model.unk_token in self.cuts:
+            return False
         vocabulary = "\n".join(self._tokenizer.get_vocab())
         if re.search("[!-~][ ▁Ġ]", vocabulary) or any(t.rstrip or t.single_word for t in self._added):
             return False
         text = _WORDS_TO_TRY + "".join(f"a {cut} b{cut}c" for cut in self.cuts)
-        whole, *words = _encode(self._tokenizer, [text, *_WORD.findall(text)])
-        return isinstance(self._tokenizer.model, models.BPE) and whole == b"".join(words)
+        words = [word for piece in self._pieces(text) for word in _WORD.findall(piece)]
+        by_word = b"".join(map(self._encode_words(words).__getitem__, words))
+        return [by_word] == _encode(self._tokenizer, [text])
 
     @cached_property
     def _unprefixed(self) -> tokenizers.Tokenizer:

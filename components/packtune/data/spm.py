@@ -30,6 +30,7 @@ def read_sentencepiece(file: Path, settings: dict[str, Any]) -> tuple[tokenizers
     kinds = {name: piece.type for name, piece in zip(names, proto.pieces, strict=True)}
     scores = [(name, piece.score) for name, piece in zip(names, proto.pieces, strict=True)]
 
+    model: models.Model
     if trainer.model_type == UNIGRAM:
         model = models.Unigram(scores, trainer.unk_id, trainer.byte_fallback)
     else:
@@ -44,7 +45,9 @@ def read_sentencepiece(file: Path, settings: dict[str, Any]) -> tuple[tokenizers
     tokenizer.add_special_tokens([name for name in names if kinds[name] in (UNKNOWN, CONTROL)])
     tokenizer.add_tokens([name for name in names if kinds[name] == USER_DEFINED])
 
-    steps = [normalizers.Precompiled(spec.precompiled_charsmap)] if spec.precompiled_charsmap else []
+    steps: list[normalizers.Normalizer] = []
+    if spec.precompiled_charsmap:
+        steps.append(normalizers.Precompiled(spec.precompiled_charsmap))
     if spec.remove_extra_whitespaces:
         steps.append(normalizers.Replace(Regex(r"\A +| +\z|(?<= ) +"), ""))
     tokenizer.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", "▁")])
@@ -63,7 +66,7 @@ def read_sentencepiece(file: Path, settings: dict[str, Any]) -> tuple[tokenizers
 
 
 def _merges(scores: list[tuple[str, float]]) -> list[tuple[str, str]]:
-    """SentencePiece joins the two neighbours that make the best piece, so every way to halve one is a merge."""
+    """SentencePiece joins the neighbours that make the best piece, so every cut of a piece is a merge."""
     pieces = dict(scores)
     return [
         (piece[:cut], piece[cut:])

@@ -29,7 +29,9 @@ class ChatTemplate:
     """`sources` holds Jinja text by name: "default", and perhaps "tool_use" for chats with tools."""
 
     def __init__(self, sources: dict[str, str], special_tokens: dict[str, str], now: datetime) -> None:
-        jinja = ImmutableSandboxedEnvironment(
+        if "default" not in sources:
+            raise Unfit(f"none of the chat templates ({', '.join(sources)}) is named default")
+        jinja = _Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, "jinja2.ext.loopcontrols"]
         )
         jinja.filters["tojson"] = _to_json
@@ -52,6 +54,20 @@ class ChatTemplate:
             return template.render(messages=messages, tools=tools, add_generation_prompt=prompt)
         except Exception as error:  # a template is a program, and can fail in any way
             raise Unfit(f"the chat template refuses the chat ({error})") from error
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Remembers its verdicts, which depend on the type alone and take much of a render's time."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._verdicts: dict[tuple[type, str], bool] = {}
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        key = type(obj), attr
+        if key not in self._verdicts:
+            self._verdicts[key] = super().is_safe_attribute(obj, attr, value)
+        return self._verdicts[key]
 
 
 class _GenerationTag(Extension):
@@ -86,6 +102,7 @@ class Habits(NamedTuple):
     stop_opens_next_turn: bool  # the template writes nothing after the last answer
     supplied: str  # the end of the generation prompt that a finished turn lacks, such as "<think>\n"
     string_arguments: bool  # a call's arguments must be JSON text
+    reasoning_in_field: bool  # a think block left in the text would follow the template's own, empty one
     markers: frozenset[str]  # the added tokens that frame turns
 
 
@@ -129,11 +146,15 @@ def learn_habits(template: ChatTemplate, added_tokens: Collection[str], eos: str
         )
 
     call_stop, string_arguments = _learn_calls(template, token, stop, stop_opens_next_turn=not closers)
+    thinking = {"role": "assistant", "content": f"{THINK}THOUGHT{END_THINK}ANSWER"}
+    doubled = False
+    with suppress(Unfit):
+        doubled = template.render([_ASK, thinking]).rpartition("QUESTION")[2].count(END_THINK) > 1
     with suppress(Unfit):
         later += template.render([{"role": "system", "content": "RULES"}, _ASK], prompt=True)
     markers = {*token.findall(whole + later), stop, call_stop} - {THINK, END_THINK}
     return Habits(
-        stop, call_stop, not closers, _supplied(prompt, whole), string_arguments, frozenset(markers)
+        stop, call_stop, not closers, _supplied(prompt, whole), string_arguments, doubled, frozenset(markers)
     )
 
 
@@ -142,7 +163,7 @@ def _supplied(prompt: str, whole: str) -> str:
     if whole.startswith(prompt.rstrip()):
         return ""
     tags_and_letters = [re.findall(r"(?s)<[^<>]*>|.", text) for text in (prompt, whole)]
-    shared = len("".join(commonprefix(tags_and_letters)))
+    shared = len("".join(commonprefix(tags_and_letters)))  # noqa: RUF071
     if whole[shared:].partition("ANSWER")[0].strip() not in ("", END_THINK):
         raise Unfit(f"the chat template asks for an answer with {prompt!r}, but writes it as {whole!r}")
     return prompt[shared:]
@@ -155,15 +176,15 @@ def _learn_calls(
     tools, arguments = [made_up_tool("tool")], {"key": "VALUE"}
     reply = {"role": "tool", "content": "REPLY", "tool_call_id": "call00000", "name": "tool"}
     for form in (arguments, json.dumps(arguments)):
-        chat = [_ASK, {"role": "assistant", "content": "", "tool_calls": [made_up_call("tool", form)]}]
+        call: Message = {"role": "assistant", "content": "", "tool_calls": [made_up_call("tool", form)]}
         with suppress(Unfit):
-            whole = template.render(chat, tools)
+            whole = template.render([_ASK, call], tools)
             if "VALUE" not in whole or repr(arguments) in whole:
                 continue
             ending = whole.rpartition("VALUE")[2]
             closers = token.findall(ending)
             if stop_opens_next_turn:
-                onward = template.render([*chat, reply], tools, prompt=True).rpartition("VALUE")[2]
+                onward = template.render([_ASK, call, reply], tools, prompt=True).rpartition("VALUE")[2]
                 closers = token.findall(onward[len(ending) :])[:1]
             return stop if stop in closers or not closers else closers[-1], isinstance(form, str)
     return stop, False

@@ -82,7 +82,7 @@ def _chat_samples(answers: list[Answer], ids: Iterator[bytes], encoder: Encoder)
         seen = len(said)
         if not prompt.startswith(said):
             yield _sample(said, spans)
-            spans, seen = [], len(commonprefix([said, prompt])) if answer.prompt_trained else 0
+            spans, seen = [], len(commonprefix([said, prompt])) if answer.prompt_trained else 0  # noqa: RUF071
         # Where a token would straddle the two, the prompt keeps the tokens that it has at inference.
         said = whole if whole.startswith(prompt) else prompt + encoder.encode_continuation(answer.text)
         spans += [(seen, len(prompt))] * answer.prompt_trained + [(len(prompt), len(said))] * answer.trained

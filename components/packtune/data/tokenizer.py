@@ -18,6 +18,7 @@ from packtune.errors import UserError
 from packtune.hub import model_folder
 
 _FILES = ("tokenizer*", "special_tokens_map.json", "added_tokens.json", "*.jinja")
+_KEPT_SETTINGS = {"model_max_length", "padding_side"}
 _NAME_ONE = "Set tokenizer.chat_template to a Jinja file, or to chatml for the one that ships."
 
 
@@ -25,34 +26,37 @@ class Tokenizer:
     """A vocabulary with its special tokens (by name, such as "eos_token") and chat templates (by name)."""
 
     def __init__(
-        self, backend: tokenizers.Tokenizer, special: dict[str, str], templates: dict[str, str], now: datetime
+        self,
+        backend: tokenizers.Tokenizer,
+        special: dict[str, str],
+        templates: dict[str, str],
+        now: datetime,
+        settings: dict[str, Any],
     ) -> None:
+        self._kept = {key: value for key, value in settings.items() if key in _KEPT_SETTINGS}
         self._backend, self.special, self.templates, self._now = backend, special, templates, now
+        added = backend.get_added_tokens_decoder()
+        ids: dict[str, int] = {token.content: i for i, token in added.items()}
         self.vocab_size: int = backend.get_vocab_size()
-        self.eos_id: int = backend.token_to_id(special["eos_token"])
-        self.bos_id: int | None = (
-            backend.token_to_id(special["bos_token"]) if "bos_token" in special else None
-        )
+        self.eos_id = ids[special["eos_token"]]
+        self.bos_id = ids.get(special.get("bos_token", ""))
         self.start_ids = _start_ids(backend)
 
-        added = backend.get_added_tokens_decoder().values()
         habits, self._no_chats = None, f"The data holds chats, but the tokenizer has no template. {_NAME_ONE}"
         if templates:
             try:
                 template = ChatTemplate(templates, special, now)
-                habits = learn_habits(template, [token.content for token in added], special["eos_token"])
+                habits = learn_habits(template, ids, special["eos_token"])
             except Unfit as error:  # documents can be trained all the same
                 self._no_chats = f"No chat can be trained: {error}. {_NAME_ONE}"
-        written = habits.markers if habits else frozenset()
+        written = {special["eos_token"], *(habits.markers if habits else ())}
         # Found before normalizing, a marker is its token wherever it stands, even straight after a word.
-        markers = [token for token in added if token.special or token.content in written]
-        backend.add_tokens(
-            [tokenizers.AddedToken(**t.__getstate__() | {"normalized": False}) for t in markers]
-        )
+        markers = [token for token in added.values() if token.special or token.content in written]
+        backend.add_tokens([_added_token({**token.__getstate__(), "normalized": False}) for token in markers])
         self.encoder = Encoder(backend, [token.content for token in markers], written)
         self._splitter = habits and ChatSplitter(template, habits, self.encoder, special["eos_token"])
         stops = [habits.answer_stop, habits.call_stop] if habits else []
-        self.stop_ids: list[int] = list(dict.fromkeys([*map(backend.token_to_id, stops), self.eos_id]))
+        self.stop_ids = [ids[token] for token in dict.fromkeys([*stops, special["eos_token"]])]
 
     @property
     def splitter(self) -> ChatSplitter:
@@ -80,15 +84,19 @@ class Tokenizer:
         folder.mkdir(parents=True, exist_ok=True)
         self._backend.save(str(folder / "tokenizer.json"))
         # A model's own tokenizer class would rebuild parts of tokenizer.json. This one takes it as it is.
-        settings: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", **self.special}
+        settings: dict[str, Any] = {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            **self.special,
+            **self._kept,
+        }
         settings |= {
             "clean_up_tokenization_spaces": False,
             "model_input_names": ["input_ids", "attention_mask"],
         }
-        if len(self.templates) > 1:
-            settings["chat_template"] = [{"name": k, "template": v} for k, v in self.templates.items()]
-        elif self.templates:
+        if self.templates.keys() == {"default"}:
             settings["chat_template"] = self.templates["default"]
+        elif self.templates:
+            settings["chat_template"] = [{"name": k, "template": v} for k, v in self.templates.items()]
         (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2), encoding="utf-8")
 
 
@@ -121,7 +129,7 @@ def load_tokenizer(cfg: TokenizerConfig) -> Tokenizer:
         templates = {"default": _read_text(Path(cfg.chat_template).expanduser())}
     else:
         templates = _own_templates(folder, settings) if folder else {}
-    return Tokenizer(backend, special, templates, now)
+    return Tokenizer(backend, special, templates, now, settings)
 
 
 def _read_text(file: Path) -> str:
@@ -159,12 +167,16 @@ def _read_tokenizer_json(file: Path) -> tokenizers.Tokenizer:
     return backend
 
 
+def _added_token(fields: dict[str, Any]) -> tokenizers.AddedToken:
+    return tokenizers.AddedToken(**{key: value for key, value in fields.items() if key != "__type"})
+
+
 def _add_tokens(backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> dict[str, str]:
     """Add the tokens that only the settings list, and return the special ones that have a name."""
     known = {token.content for token in backend.get_added_tokens_decoder().values()}
     for _, token in sorted(settings.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])):
         if len(token) > 1 or token["content"] not in known:
-            backend.add_tokens([tokenizers.AddedToken(**{k: v for k, v in token.items() if k != "__type"})])
+            backend.add_tokens([_added_token(token)])
     extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
     named = {key: value for key, value in settings.items() if key.endswith("_token")}
     named |= extra if isinstance(extra, dict) else {str(n): token for n, token in enumerate(extra)}
@@ -177,14 +189,13 @@ def _add_tokens(backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> dict
 
 def _own_templates(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
     files = {file.stem: file for file in sorted(folder.glob("additional_chat_templates/*.jinja"))}
-    files |= {"default": file for file in folder.glob("chat_template.jinja")}
+    if (folder / "chat_template.jinja").is_file():
+        files["default"] = folder / "chat_template.jinja"
     listed = settings.get("chat_template") or {}
     if isinstance(listed, list):
         listed = {entry["name"]: entry["template"] for entry in listed}
     templates = {name: _read_text(file) for name, file in files.items()} or listed
-    if isinstance(templates, str):
-        return {"default": templates}
-    return templates if "default" in templates else {}
+    return {"default": templates} if isinstance(templates, str) else templates
 
 
 def _start_ids(backend: tokenizers.Tokenizer) -> list[int]:
