@@ -44,6 +44,7 @@ def test_long_rows_make_short_chunks():
 
 RECIPE = """
 import dataclasses, functools, re
+from numpy import floor
 
 LEARNING_RATE = 1e-4
 BANNED = {"alpha", "beta"}
@@ -59,7 +60,7 @@ class Judge:
 
     @property
     def most(self):
-        return self.least * 10
+        return floor(self.least * 10)
 
     def likes(self, text):
         return self.least < len(text) < self.most and text not in BANNED

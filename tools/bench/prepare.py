@@ -107,7 +107,7 @@ def scale(model: str, file: Path, sizes: list[int]) -> None:
 def measure(model: str, name: str, file: Path, cache: Path) -> dict[str, float]:
     command = [sys.executable, __file__, "--model", model, "--worker", name, str(file), str(cache)]
     start = time.perf_counter()
-    done = subprocess.run(command, capture_output=True, text=True)
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"HF_HUB_OFFLINE": "1"})
     if done.returncode:
         raise UserError(f"{name} failed:\n{done.stderr[-2000:]}")
     return {"whole": time.perf_counter() - start, **json.loads(done.stdout.splitlines()[-1])}
@@ -150,13 +150,18 @@ def time_trl(model: str, file: str, cache: str, processes: int) -> dict[str, flo
     network = AutoModelForCausalLM.from_config(tiny)
     workers = processes if processes > 1 else None
     settings = SFTConfig(cache, max_length=None, dataset_num_proc=workers, use_cpu=True, report_to="none")
+    # A first trainer, on ready tokens, takes TRL's late imports off the clock.
+    warm_up = Dataset.from_dict({"input_ids": [[1, 2]]})
+    SFTTrainer(
+        network, settings, train_dataset=warm_up, processing_class=AutoTokenizer.from_pretrained(model)
+    )
 
     start = time.perf_counter()
     tokenizer = AutoTokenizer.from_pretrained(model)
     rows = Dataset.from_json(file, cache_dir=cache)
     ready = SFTTrainer(network, settings, train_dataset=rows, processing_class=tokenizer).train_dataset
     seconds = time.perf_counter() - start
-    assert ready is not None
+    assert isinstance(ready, Dataset)
     return {"seconds": seconds, "tokens": len(compute.list_flatten(ready.data["input_ids"]))}
 
 

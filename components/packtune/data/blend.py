@@ -15,7 +15,7 @@ SHUFFLE_BLOCK = 4096  # a small source is shuffled for many passes at once, abou
 def take_rows(size: int, start: int, stop: int, seed: Sequence[int] | None) -> Ids:
     """Draws `start` to `stop` from endless passes over `size` rows, each shuffled anew if there is a seed."""
     if seed is None or start == stop:
-        return np.arange(start, stop) % size
+        return np.asarray(np.arange(start, stop) % size)
     passes = max(1, SHUFFLE_BLOCK // size)
     first, skip = divmod(start, passes * size)
     blocks = []

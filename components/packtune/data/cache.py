@@ -55,18 +55,17 @@ def cached_store(
     entry = Path(lock.lock_file).with_name(name)
     draft = entry.with_suffix(".draft")
     try:
-        # Whoever held the lock before may have built it.
-        while (store := open_store(entry, names)) is None:
-            shutil.rmtree(draft, ignore_errors=True)
-            draft.mkdir()
-            (draft / "description.json").write_text(json.dumps(description, indent=2))
-            chunks = _with_progress(chunk_rows(row for f in files for row in read_rows(f, source)), files)
-            write_store(draft, run_stages(chunks, stages), names)
-            if _stamps(files) != stamps:
-                raise UserError(f"{source.path} changed while it was read. Start again when it is complete.")
-            shutil.rmtree(entry, ignore_errors=True)
-            draft.rename(entry)
-        return store
+        if (store := open_store(entry, names)) is not None:  # built by whoever held the lock before
+            return store
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir()
+        (draft / "description.json").write_text(json.dumps(description, indent=2))
+        chunks = _with_progress(chunk_rows(row for f in files for row in read_rows(f, source)), files)
+        summary = write_store(draft, run_stages(chunks, stages), names)
+        if _stamps(files) != stamps:
+            raise UserError(f"{source.path} changed while it was read. Start again when it is complete.")
+        shutil.rmtree(entry, ignore_errors=True)
+        return TokenStore(draft.rename(entry), names, summary)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
@@ -128,7 +127,7 @@ def _cannot_write(folder: Path, error: OSError) -> UserError:
 def _with_progress(chunks: Iterator[list[Row]], files: list[Path]) -> Iterator[list[Row]]:
     # Only JSONL tells its number of rows without being parsed.
     total = sum(map(_count_lines, files)) if all(file.suffix == ".jsonl" for file in files) else None
-    with tqdm(desc="Tokenizing", total=total, unit=" rows", delay=0.5) as bar:
+    with tqdm(desc="Tokenizing", total=total, unit=" rows", delay=0.5, mininterval=0.5) as bar:
         for chunk in chunks:
             bar.update(len(chunk))
             yield chunk

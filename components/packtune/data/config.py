@@ -3,8 +3,8 @@
 import difflib
 import math
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, get_args
 
 from packtune.errors import UserError
@@ -68,7 +68,7 @@ class DataConfig:
 
 
 # For each key of a source: what it must be, and the test of that.
-_SOURCE_KEYS = {
+_SOURCE_KEYS: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "path": ("a path or glob", lambda v: isinstance(v, str | os.PathLike) and v != ""),
     "weight": ("a number above 0", lambda v: v is None or (type(v) in (int, float) and 0 < v < math.inf)),
     "columns": (
@@ -103,4 +103,4 @@ def _parse_source(entry: Any, setting: str) -> Source:
             raise UserError(f"{setting}: {key} must be {expected}, not {value!r}.")
     if "path" not in keys:
         raise UserError(f"{setting} needs a path, as in {{path: my.jsonl, weight: 2}}.")
-    return Source(**keys | {"path": os.fspath(keys["path"]), "columns": dict(keys.get("columns", {}))})
+    return replace(Source(**keys), path=os.fspath(keys["path"]), columns=dict(keys.get("columns", {})))

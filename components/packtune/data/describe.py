@@ -1,5 +1,6 @@
 """Describe stages so that the description changes whenever their result could."""
 
+import copyreg
 import dis
 import hashlib
 import inspect
@@ -20,7 +21,7 @@ from packtune.errors import UserError
 
 def hash_file(file: Path) -> str:
     with file.open("rb") as stream:
-        return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()
 
 
 def hash_value(value: object) -> str:
@@ -46,7 +47,7 @@ def describe_stage(stage: Stage) -> dict[str, Any]:
             "arguments": {name: _describe(arguments[name], {}) for name in sorted(arguments)},
             "code": hash_value(_describe(stage_function(stage), {})),
         }
-    except (TypeError, RecursionError) as error:
+    except (TypeError, ValueError, RecursionError) as error:
         raise UserError(
             f"The cache cannot tell when the stage {stage_name(stage)} changes ({error}). Give the stage, or "
             "the object that it uses, a `fingerprint` attribute: a string that changes when its result does."
@@ -73,7 +74,12 @@ def _describe(value: Any, seen: dict[int, Any]) -> Any:
 
 def _parts(value: Any) -> Any:
     """What `value` is made of. Your own code is followed into all that it uses; a library is only named."""
-    if isinstance(value, FunctionType | type | ModuleType) and (library := _library(value)):
+    is_closure = isinstance(value, FunctionType) and "<locals>" in value.__qualname__
+    if (
+        isinstance(value, FunctionType | type | ModuleType)
+        and not is_closure
+        and (library := _library(value))
+    ):
         return [library, value.__name__, getattr(value, "__wrapped__", None)]
     match value:
         case FunctionType():
@@ -90,14 +96,14 @@ def _parts(value: Any) -> Any:
             return [value.__func__, value.__self__]
         case property(fget=function) | cached_property(func=function) | object(__wrapped__=function):
             return function
-        case re.Pattern():
-            return [value.pattern, value.flags]
         case Path():
             return hash_file(value) if value.is_file() else str(value)
         case Mapping():
             return list(value.items())
     # Any other object: the recipe by which `copy` would make it again.
-    return [list(part) if isinstance(part, Iterator) else part for part in value.__reduce_ex__(4)]
+    reduce = copyreg.dispatch_table.get(type(value))
+    recipe = reduce(value) if reduce else value.__reduce_ex__(4)
+    return [list(part) if isinstance(part, Iterator) else part for part in recipe]
 
 
 def _global_names(code: CodeType) -> list[str]:
@@ -115,7 +121,7 @@ def _library(value: FunctionType | type | ModuleType) -> str | None:
     if package == "packtune":
         return name
     file = getattr(sys.modules.get(name), "__file__", None) or ""
-    if package != "__main__" and "-packages" in file:
+    if package != "__main__" and re.search("(site|dist)-packages", file):
         return f"{name} {getattr(sys.modules[package], '__version__', '')} {hash_file(Path(file))}"
     standard = package in sys.stdlib_module_names and (not file or file.startswith(sys.base_prefix))
     return name if standard else None

@@ -63,6 +63,7 @@ class Tally:
 class CountedRows(RowSource, Protocol):
     """The kept rows of a source, with a record of the others."""
 
+    files: list[str]
     tally: Tally
 
     def dropped_rows(self) -> Iterator[Row]: ...

@@ -1,6 +1,7 @@
 """From the data settings to datasets that are ready to train on."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from packtune.data.blend import count_held_out, hold_out
 from packtune.data.cache import cached_store
@@ -55,7 +56,21 @@ def open_ledgers(cfg: DataConfig, stages: Sequence[Stage]) -> list[Ledger]:
         if sources
     ]
     train = ledgers[0]
+    if cfg.eval:
+        _refuse_leak(*ledgers)
     counts = count_held_out([len(a.rows) for a in train.accounts], cfg.eval_share, bool(train.weights))
     for account, count in zip(train.accounts, counts, strict=True):
         account.held_out = count
     return ledgers
+
+
+def _refuse_leak(train: Ledger, evaluation: Ledger) -> None:
+    """Refuse a folder or glob that sweeps up an evaluation file. Naming a file twice is no accident."""
+    evaluated = {Path(file).resolve() for account in evaluation.accounts for file in account.rows.files}
+    for account in train.accounts:
+        files = {Path(file).resolve() for file in account.rows.files}
+        if files & evaluated and files - evaluated:
+            raise UserError(
+                f"data.train ({account.source.path}) takes in {min(files & evaluated)}, which is data.eval. "
+                "Move that file elsewhere, or list the training files."
+            )

@@ -7,7 +7,7 @@ from functools import partial
 
 from packtune.data.config import DataConfig
 from packtune.data.filters import filter_empty_labels, limit_length
-from packtune.data.rows import Chat, Pair, Row, Sample, Stage, Text
+from packtune.data.rows import Chat, Location, Pair, Row, Sample, Stage, Text
 from packtune.data.tokenize import tokenize
 from packtune.data.tokenizer import Tokenizer
 from packtune.errors import UserError
@@ -94,7 +94,7 @@ def apply_stage(stage: Stage, rows: list[Row]) -> list[Row]:
 
     # A location may stand for several rows, in or out: pieces of a text, or a JSON array on one line.
     to_come = Counter(places)
-    made_at = defaultdict(deque[Row])
+    made_at: dict[Location, deque[Row]] = defaultdict(deque)
     for row in made:
         made_at[row.location].append(row)
     merged = []

@@ -31,8 +31,8 @@ CONTENT = ("tokens.bin", "trained.bin", "samples.bin", "rows.bin")  # all that t
 PARTS = (*CONTENT, "places.bin", "dropped.jsonl")
 
 
-def write_store(folder: Path, chunks: Iterable[list[Row]], files: Sequence[str]) -> None:
-    """Write rows from `files`. Only the files' numbers are stored, so the data may move."""
+def write_store(folder: Path, chunks: Iterable[list[Row]], files: Sequence[str]) -> dict[str, Any]:
+    """Write rows from `files`, and give the summary. Files are stored by number, so the data may move."""
     tally, max_token_id = Tally(), 0
     file_numbers = {file: number for number, file in enumerate(files)}
     with ExitStack() as stack:
@@ -58,8 +58,9 @@ def write_store(folder: Path, chunks: Iterable[list[Row]], files: Sequence[str])
         "other_files": list(file_numbers)[len(files) :],  # named by a stage that makes rows of its own
         "hashes": {name: hash_file(folder / name) for name in PARTS},
     }
-    text = json.dumps(summary)
-    (folder / "summary.json").write_text(json.dumps({"hash": hash_value(text), "summary": summary}))
+    sealed = {"hash": hash_value(json.dumps(summary)), "summary": summary}
+    (folder / "summary.json").write_text(json.dumps(sealed))
+    return summary
 
 
 def _flatten(rows: list[Row]) -> dict[str, NDArray[Any]]:
@@ -101,8 +102,10 @@ class TokenStore:
     def __init__(self, folder: Path, files: Sequence[str], summary: dict[str, Any]) -> None:
         self.folder = folder
         self.files = [*files, *summary["other_files"]]
-        counts: dict[str, Any] = summary["tally"]
-        self.tally = Tally(**counts | {k: Counter(dict(v)) for k, v in counts.items() if isinstance(v, list)})
+        self.tally = Tally(**summary["tally"])
+        for name, pairs in summary["tally"].items():
+            if isinstance(pairs, list):  # JSON's keys cannot be numbers
+                setattr(self.tally, name, Counter(dict(pairs)))
         self.max_token_id: int = summary["max_token_id"]
         self.fingerprint = hash_value([summary["hashes"][name] for name in CONTENT])
         self._tokens = self._map("tokens.bin", "<i4")
@@ -115,10 +118,10 @@ class TokenStore:
         self.longest_sample = int(lengths.max(initial=0))
 
     def _map(self, name: str, dtype: str) -> NDArray[Any]:
-        if not self.tally.kept:  # an empty file cannot be mapped
-            return np.empty(0, dtype)
-        # A plain array is sliced several times as fast as a memmap.
-        return np.asarray(np.memmap(self.folder / name, dtype, mode="r"))
+        file = self.folder / name
+        if file.stat().st_size < 1 << 20:  # each map holds a file open, and a blend may have many sources
+            return np.frombuffer(file.read_bytes(), dtype)
+        return np.asarray(np.memmap(file, dtype, mode="r"))  # a plain array is much quicker to slice
 
     def __len__(self) -> int:
         return self.tally.kept
