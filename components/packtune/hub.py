@@ -4,6 +4,7 @@ import re
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from logging import ERROR
 from pathlib import Path
 
 from packtune.errors import UserError
@@ -49,7 +50,7 @@ def hub_folder(repo: str, files: list[str]) -> Path:
 
     with ExitStack() as quiet:
         quiet.callback(logging.set_verbosity, logging.get_verbosity())
-        logging.set_verbosity(logging.ERROR)
+        logging.set_verbosity(ERROR)
         has_weights = any(pattern.endswith(".safetensors") for pattern in files)
         if not (has_weights and sys.stderr.isatty()):
             quiet.enter_context(disable_progress_bars())

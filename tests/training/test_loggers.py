@@ -1,4 +1,5 @@
 import json
+import re
 import struct
 import sys
 
@@ -23,9 +24,10 @@ def line(step, loss, **more):
 
 def kill_and_resume(cfg, folder):
     """Steps 1 to 3, then 3 again and 4, as after a kill with the last checkpoint at step 2."""
-    with open_loggers(cfg, folder, {"train": {"steps": 3}}) as log:
+    with pytest.raises(SystemExit), open_loggers(cfg, folder, {"train": {"steps": 3}}) as log:
         for metrics in (line(1, 5.0, initial_eval_loss=6.0), line(2, 4.0), line(3, 9.0)):
             log(metrics)
+        sys.exit(143)
     with open_loggers(cfg, folder, {"train": {"steps": 4}}) as log:
         for metrics in (line(3, 3.0), line(4, 2.0, eval_loss=2.5)):
             log(metrics)
@@ -71,7 +73,7 @@ def test_wandb_goes_on_in_the_same_run_after_a_resume(tmp_path, monkeypatch, cap
     ]
     losses = [(row["step"], row["loss"]) for row in history if "loss" in row]
     assert losses == [(1, 5), (2, 4), (3, 9), (3, 3), (4, 2)]
-    assert "WARNING" not in capfd.readouterr().err
+    assert not re.search("WARNING|Traceback", capfd.readouterr().err)
 
 
 @pytest.mark.parametrize(

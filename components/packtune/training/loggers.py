@@ -1,5 +1,6 @@
 """Send each step's metrics to TensorBoard and Weights & Biases. A resumed run continues the same curves."""
 
+import sys
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -82,9 +83,11 @@ def wandb_writer(project: str, output_dir: Path, settings: dict[str, Any]) -> It
         raise UserError(
             f"Weights & Biases did not start: {error}\nRun `wandb login`, or set WANDB_MODE=offline."
         ) from error
-    with run:
+    try:  # Not `with run`, which prints a traceback for any exit, even a clean stop.
         # A resume may change settings, such as train.steps.
         run.config.update(settings, allow_val_change=True)  # type: ignore[no-untyped-call]
         # W&B's own step never goes back, so it would drop the steps that are done again after a kill.
         run.define_metric("*", step_metric="step")
         yield lambda step, numbers: run.log({"step": step, **numbers})
+    finally:
+        run.finish(exit_code=int(isinstance(sys.exception(), Exception)))
