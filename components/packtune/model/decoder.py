@@ -10,7 +10,7 @@ from torch.nn.functional import linear, silu
 from torch.utils.checkpoint import checkpoint
 
 from packtune.model.attention import varlen_attention
-from packtune.model.loss import Score, score, summed_loss, token_log_probs
+from packtune.model.loss import summed_loss, token_log_probs
 from packtune.model.rope import rotate, rotation
 from packtune.model.spec import DecoderSpec
 from packtune.packing.pack import Documents, Pack
@@ -109,7 +109,6 @@ class Decoder(nn.Module):
         super().__init__()
         self.spec, self.dtype = spec, dtype
         self.checkpoint_layers = 0  # this many layers, from the first, keep no activations and run twice
-        self.score: Score = score
         self.model = Trunk(spec)
         self.lm_head = (
             None if spec.tied_embeddings else nn.Linear(spec.hidden_size, spec.vocab_size, bias=False)
@@ -118,7 +117,7 @@ class Decoder(nn.Module):
     def forward(self, pack: Pack) -> Tensor:
         """The loss, summed over the pack's trained tokens."""
         hidden = self.hidden(pack, pack.target_rows)
-        return summed_loss(hidden, self.head, pack.targets, pack.target_counts, self.score)
+        return summed_loss(hidden, self.head, pack.targets, pack.target_counts)
 
     def log_probs(self, pack: Pack) -> Tensor:
         """The log-probability of each trained token, sample after sample, with gradients."""
@@ -148,11 +147,10 @@ class Decoder(nn.Module):
 
 
 def compile_layers(model: Decoder) -> None:
-    """Compile what lies on either side of attention, and the loss.
+    """Compile what lies on either side of attention.
 
-    All layers share the same code, and the token count is symbolic, so three graphs serve every pack.
+    All layers share the same code, and the token count is symbolic, so two graphs serve every pack.
     """
     for layer in model.model.layers:
         for name in ("before_attention", "after_attention"):
             setattr(layer, name, torch.compile(getattr(layer, name), dynamic=True, fullgraph=True))
-    model.score = torch.compile(score, dynamic=True, fullgraph=True)

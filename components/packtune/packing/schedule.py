@@ -85,20 +85,31 @@ def _spread(lengths: Floats, common: float, capacity: int, ranks: int, cost: Cos
     room = max(capacity - prefix_size, 1.0)
     sizes = np.minimum(cost.size(lengths, common), room)
     order = np.argsort(-lengths, kind="stable")
-    items = list(
-        zip(order.tolist(), sizes[order].tolist(), cost.work(lengths, common)[order].tolist(), strict=True)
-    )
+    works = cost.work(lengths, common)
+    items = list(zip(order.tolist(), sizes[order].tolist(), works[order].tolist(), strict=True))
     # No two samples that fill over half a pack can go together.
     passes = max(1, math.ceil(max(sizes.sum() / room, (sizes > room / 2).sum()) / ranks))
-    while (packs := _fill_cheapest(items, passes * ranks, room)) is None:
+    while (packs := _fill_cheapest(items, _head_starts(works, passes, ranks), room)) is None:
         passes += 1 + passes // 16
     return [_Load(work + prefix_work, samples) for work, samples in packs if samples]
 
 
-def _fill_cheapest(items: list[tuple[int, float, float]], count: int, room: float) -> list[_Load] | None:
-    """Deal (number, size, work) items, largest first, into `count` packs. None if one fits nowhere."""
-    members: list[list[int]] = [[] for _ in range(count)]
-    by_work = [(0.0, pack, 0.0) for pack in range(count)]  # heap of (work, pack, used)
+def _head_starts(works: Floats, passes: int, ranks: int) -> list[float]:
+    """The work that each pack pretends to hold at first, so that it ends up with that much less.
+
+    The first pass lasts as long as the longest sample in any case. Its other packs should fill that time.
+    """
+    later = (passes - 1) * ranks
+    later_work = max(0.0, works.sum() - ranks * works.max()) / max(later, 1)
+    return [0.0] * ranks + [float(max(0.0, works.max() - later_work))] * later
+
+
+def _fill_cheapest(
+    items: list[tuple[int, float, float]], starts: list[float], room: float
+) -> list[_Load] | None:
+    """Deal (number, size, work) items, largest first, into one pack per start. None if one fits nowhere."""
+    members: list[list[int]] = [[] for _ in starts]
+    by_work = [(start, pack, 0.0) for pack, start in enumerate(starts)]  # heap of (work, pack, used)
     too_full: list[tuple[float, int, float]] = []  # heap of (used, pack, work), waiting for smaller items
     for number, size, work in items:
         while too_full and too_full[0][0] + size <= room:
@@ -113,7 +124,7 @@ def _fill_cheapest(items: list[tuple[int, float, float]], count: int, room: floa
         heapq.heapreplace(by_work, (load + work, pack, used + size))
         members[pack].append(number)
     loads = [(load, pack) for load, pack, _ in by_work] + [(load, pack) for _, pack, load in too_full]
-    return [_Load(load, members[pack]) for load, pack in loads]
+    return [_Load(load - starts[pack], members[pack]) for load, pack in loads]
 
 
 def _keep_neighbours(lengths: Floats, shared: Floats, capacity: int, ranks: int, cost: Cost) -> list[_Load]:

@@ -1,0 +1,106 @@
+"""Train with TRL's SFTTrainer or Unsloth's, and write one line of metrics per step.
+
+train.py starts this, perhaps in another environment, which needs only `packtune.launch` of ours.
+"""
+
+import argparse
+import json
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+from packtune.launch import keep_freed_memory
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("library", choices=["trl", "unsloth"])
+    parser.add_argument("--model", required=True)
+    parser.add_argument("--data", required=True, help="JSONL, trained in its order")
+    parser.add_argument("--output", type=Path, required=True)
+    parser.add_argument("--rows", type=int, required=True, help="rows in a step")
+    parser.add_argument("--lr", type=float, required=True)
+    parser.add_argument("--rows-per-pass", type=int, default=1, help="they are joined, without padding")
+    parser.add_argument("--weights", choices=["bfloat16", "float32"], default="bfloat16")
+    parser.add_argument("--precision", choices=["bf16", "fp32"], default="bf16")
+    parser.add_argument("--attention", choices=["sdpa", "eager"], default="sdpa")
+    parser.add_argument("--compile", action="store_true")
+    return parser.parse_args()
+
+
+def load_model(args: argparse.Namespace) -> tuple[Any, Any]:
+    if args.library == "unsloth":
+        os.environ.update(UNSLOTH_DISABLE_STATISTICS="1", UNSLOTH_AUTO_INSTALL="0")
+        os.environ["UNSLOTH_BF16_STOCHASTIC_ROUNDING"] = "0"  # Quicker, though it loses small updates.
+        from unsloth import FastLanguageModel  # It must be imported before TRL, which it patches.
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    dtype = getattr(torch, args.weights)
+    if args.library == "trl":
+        model = AutoModelForCausalLM.from_pretrained(
+            args.model, dtype=dtype, attn_implementation=args.attention
+        )
+        return model, AutoTokenizer.from_pretrained(args.model)
+    model, tokenizer = FastLanguageModel.from_pretrained(
+        args.model,
+        max_seq_length=8192,
+        dtype=dtype,
+        load_in_4bit=False,
+        full_finetuning=True,
+        use_gradient_checkpointing=False,
+        attn_implementation=args.attention,
+    )
+    return model, tokenizer
+
+
+def main(args: argparse.Namespace) -> None:
+    keep_freed_memory()
+    model, tokenizer = load_model(args)
+    model.config.use_cache = False  # With a cache, joined rows would see each other.
+    import torch
+    from datasets import load_dataset
+    from transformers import TrainerCallback
+    from trl import SFTConfig, SFTTrainer
+
+    class Metrics(TrainerCallback):
+        started = 0.0
+
+        def on_step_begin(self, *_: Any, **__: Any) -> None:
+            self.started = time.perf_counter()
+
+        def on_log(self, *_: Any, **given: Any) -> None:
+            line = {**given["logs"], "step_time": time.perf_counter() - self.started}
+            with (args.output / "metrics.jsonl").open("a") as file:
+                print(json.dumps(line), file=file)
+
+    config = SFTConfig(
+        output_dir=str(args.output),
+        per_device_train_batch_size=args.rows_per_pass,
+        gradient_accumulation_steps=args.rows // args.rows_per_pass,
+        padding_free=args.rows_per_pass > 1,
+        max_length=None,
+        train_sampling_strategy="sequential",
+        num_train_epochs=1,
+        learning_rate=args.lr,
+        lr_scheduler_type="constant",
+        warmup_steps=0,
+        weight_decay=0.0,
+        optim="adamw_torch_fused",
+        bf16=args.precision == "bf16",
+        use_cpu=not torch.cuda.is_available(),
+        gradient_checkpointing=False,
+        torch_compile=args.compile,
+        logging_steps=1,
+        save_strategy="no",
+        report_to="none",
+    )
+    data = load_dataset("json", data_files=args.data, split="train", cache_dir=str(args.output / "cache"))
+    SFTTrainer(
+        model, args=config, train_dataset=data, processing_class=tokenizer, callbacks=[Metrics()]
+    ).train()
+
+
+if __name__ == "__main__":
+    main(parse_arguments())
