@@ -147,7 +147,8 @@ def test_sharing_prefixes_changes_neither_loss_nor_gradients(windowed, samples, 
 def test_the_loss_is_the_same_in_chunks_without_gradients_and_from_log_probs(windowed, monkeypatch):
     packed = pack([*random_samples([30, 30]), *random_samples([30])], share_prefixes=True)
     expected = update(windowed, [packed])
-    monkeypatch.setitem(loss.CHUNK_LOGITS, "cpu", 7 * windowed.spec.vocab_size)
+    monkeypatch.setattr(loss, "CHUNK_LOGITS", 7 * windowed.spec.vocab_size)
+    monkeypatch.setattr(loss, "VOCABULARY_BLOCK", 80)
     assert_same(update(windowed, [packed]), expected)
     with torch.no_grad():
         assert_same(windowed(packed), expected[0])

@@ -4,6 +4,8 @@ Parameters have Hugging Face's names and shapes. They stay in fp32, so that smal
 away, and each layer casts them to the activations' type as it goes.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, silu
@@ -16,11 +18,19 @@ from packtune.model.spec import DecoderSpec
 from packtune.packing.pack import Documents, Pack
 
 
-def project(x: Tensor, *layers: nn.Linear) -> Tensor:
-    """Several linear layers of one input as one matrix product. Their outputs come side by side."""
+class Linear(nn.Linear):
+    """Computes in the type of its input."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight.to(x.dtype), None if self.bias is None else self.bias.to(x.dtype))
+
+
+def project(x: Tensor, *layers: Linear) -> Sequence[Tensor]:
+    """The outputs of several layers for one input, from one matrix product."""
     weight = torch.cat([layer.weight.to(x.dtype) for layer in layers])
     biases = [layer.bias.to(x.dtype) for layer in layers if layer.bias is not None]
-    return linear(x, weight, torch.cat(biases) if biases else None)
+    outputs = linear(x, weight, torch.cat(biases) if biases else None)
+    return outputs.split_with_sizes([layer.out_features for layer in layers], dim=-1)
 
 
 class RMSNorm(nn.Module):
@@ -36,33 +46,33 @@ class RMSNorm(nn.Module):
 class Attention(nn.Module):
     def __init__(self, spec: DecoderSpec) -> None:
         super().__init__()
-        self.head_counts, self.head_size = [spec.heads, spec.kv_heads, spec.kv_heads], spec.head_size
+        self.head_size = spec.head_size
         self.q_proj, self.k_proj, self.v_proj = (
-            nn.Linear(spec.hidden_size, heads * spec.head_size, bias=spec.qkv_bias)
-            for heads in self.head_counts
+            Linear(spec.hidden_size, heads * spec.head_size, bias=spec.qkv_bias)
+            for heads in (spec.heads, spec.kv_heads, spec.kv_heads)
         )
-        self.o_proj = nn.Linear(spec.heads * spec.head_size, spec.hidden_size, bias=spec.output_bias)
+        self.o_proj = Linear(spec.heads * spec.head_size, spec.hidden_size, bias=spec.output_bias)
         self.q_norm, self.k_norm = (
             RMSNorm(spec.head_size, spec.norm_eps) if spec.qk_norm else nn.Identity() for _ in range(2)
         )
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Queries, keys and values, each [tokens, its heads, head_size]."""
-        heads = project(x, self.q_proj, self.k_proj, self.v_proj).unflatten(1, (-1, self.head_size))
-        q, k, v = heads.split(self.head_counts, dim=1)
+        flat = project(x, self.q_proj, self.k_proj, self.v_proj)
+        q, k, v = (heads.unflatten(1, (-1, self.head_size)) for heads in flat)
         return rotate(self.q_norm(q), cos, sin), rotate(self.k_norm(k), cos, sin), v
 
 
 class MLP(nn.Module):
     def __init__(self, spec: DecoderSpec) -> None:
         super().__init__()
-        self.gate_proj = nn.Linear(spec.hidden_size, spec.mlp_size, bias=spec.mlp_bias)
-        self.up_proj = nn.Linear(spec.hidden_size, spec.mlp_size, bias=spec.mlp_bias)
-        self.down_proj = nn.Linear(spec.mlp_size, spec.hidden_size, bias=spec.mlp_bias)
+        self.gate_proj = Linear(spec.hidden_size, spec.mlp_size, bias=spec.mlp_bias)
+        self.up_proj = Linear(spec.hidden_size, spec.mlp_size, bias=spec.mlp_bias)
+        self.down_proj = Linear(spec.mlp_size, spec.hidden_size, bias=spec.mlp_bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        gate, up = project(x, self.gate_proj, self.up_proj).chunk(2, dim=-1)
-        return project(silu(gate) * up, self.down_proj)
+        gate, up = project(x, self.gate_proj, self.up_proj)
+        return self.down_proj.forward(silu(gate) * up)
 
 
 class Layer(nn.Module):
@@ -87,7 +97,7 @@ class Layer(nn.Module):
         return self.self_attn.forward(self.input_layernorm(x), cos, sin)
 
     def after_attention(self, x: Tensor, attended: Tensor) -> Tensor:
-        x = x + project(attended, self.self_attn.o_proj)
+        x = x + self.self_attn.o_proj(attended)
         return x + self.mlp.forward(self.post_attention_layernorm(x))
 
 

@@ -1,5 +1,6 @@
 """Cross-entropy through the head, a chunk of rows at a time, so that a pack's logits never exist at once."""
 
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -8,11 +9,17 @@ from torch.nn.functional import linear, softplus
 from torch.utils.checkpoint import checkpoint
 
 # Logits in one chunk. Each chunk costs a pass over the head's gradient, so chunks must not be small.
-CHUNK_LOGITS = {"cpu": 2**26, "cuda": 2**29}
+CHUNK_LOGITS = 2**26
+GPU_CHUNK_LOGITS = 2**29
+# A CPU also takes the vocabulary in blocks of about this size, whose logits stay in its cache.
+VOCABULARY_BLOCK = 2048
 
 
 def summed_loss(hidden: Tensor, head: Tensor, targets: Tensor, counts: Tensor) -> Tensor:
-    """The fp32 loss of predicting `targets` from hidden [rows, size] through head [vocabulary, size]."""
+    """The fp32 loss of predicting `targets` from hidden [rows, size] through head [vocabulary, size].
+
+    Each row counts `counts` times.
+    """
     if not torch.is_grad_enabled():
         return -(token_log_probs(hidden, head, targets) * counts).sum()
     loss: Tensor = _LossWithGradients.apply(hidden, head, targets, counts)
@@ -21,66 +28,70 @@ def summed_loss(hidden: Tensor, head: Tensor, targets: Tensor, counts: Tensor) -
 
 def token_log_probs(hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
     """The fp32 log-probability of each target. Backward makes each chunk's logits again."""
+    weight = head.to(hidden.dtype)
 
-    def log_probs(rows: Tensor, weight: Tensor, wanted: Tensor) -> Tensor:
-        return linear(rows, weight).log_softmax(dim=-1, dtype=torch.float32).gather(1, wanted[:, None])[:, 0]
+    def log_probs(rows: Tensor, wanted: Tensor) -> Tensor:
+        logits = linear(rows, weight)
+        return logits.log_softmax(dim=-1, dtype=torch.float32).gather(1, wanted[:, None])[:, 0]
 
-    weight, size = head.to(hidden.dtype), _chunk_rows(hidden, head)
-    chunks = zip(hidden.split(size), targets.split(size), strict=True)
+    count = 4 * _count_chunks(hidden, head)  # These logits are copied to fp32 twice.
+    chunks = zip(hidden.tensor_split(count), targets.tensor_split(count), strict=True)
     if not torch.is_grad_enabled():
-        return torch.cat([log_probs(rows, weight, wanted) for rows, wanted in chunks])
-    return torch.cat(
-        [checkpoint(log_probs, rows, weight, wanted, use_reentrant=False) for rows, wanted in chunks]
-    )
+        return torch.cat([log_probs(*chunk) for chunk in chunks])
+    return torch.cat([checkpoint(log_probs, *chunk, use_reentrant=False) for chunk in chunks])
 
 
-def _chunk_rows(hidden: Tensor, head: Tensor) -> int:
-    """Rows per chunk, evened out so that the last chunk is no scrap."""
-    most = max(1, CHUNK_LOGITS.get(hidden.device.type, CHUNK_LOGITS["cpu"]) // len(head))
-    rows = max(1, len(hidden))
-    return -(-rows // -(-rows // most))
+def _count_chunks(hidden: Tensor, head: Tensor) -> int:
+    return 1 + len(hidden) * len(head) // (GPU_CHUNK_LOGITS if hidden.is_cuda else CHUNK_LOGITS)
 
 
-def _against_rivals(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's log-odds against its target, in fp32, and the direction of its gradient. Spoils `logits`.
+def _rivals(rows: Tensor, block: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """The softmax over a block of the vocabulary, and its fp32 log-sum-exp, both without each row's target.
 
-    The loss is softplus(log-odds), and its gradient is sigmoid(log-odds) x direction. Leaving the target out of
-    the softmax keeps both accurate in bf16, where 1 - p would cancel, so no fp32 copy of the logits is needed.
+    `targets` count from the block's start, and may lie outside it.
     """
-    # Flat indices, because scatter_ on a CPU first copies all of a bf16 tensor to fp32.
-    at_target = torch.arange(len(targets), device=targets.device) * logits.shape[1] + targets
-    target = logits.view(-1)[at_target].float()
-    logits.view(-1).index_fill_(0, at_target, -torch.inf)
-    direction = logits.softmax(dim=-1)
-    log_sum_exp = logits.amax(dim=-1).float() - direction.amax(dim=-1).float().log()
-    direction.view(-1).index_fill_(0, at_target, -1.0)
-    return log_sum_exp - target, direction
-
-
-def _accumulate(total: Tensor, part: Tensor) -> None:
-    """total += part. A CPU first copies `part` to fp32, so there it goes in blocks that stay in the cache."""
-    rows = 2048 if total.is_cpu else len(total)
-    for total_block, part_block in zip(total.split(rows), part.split(rows), strict=True):
-        total_block += part_block
+    logits = linear(rows, block)
+    places = torch.arange(len(rows), device=rows.device), targets.clamp(0, len(block) - 1)
+    logits[places] = logits[places].masked_fill(places[1] == targets, -torch.inf)
+    shares = logits.softmax(dim=-1)
+    return shares, logits.amax(dim=-1).float() - shares.amax(dim=-1).float().log()
 
 
 class _LossWithGradients(torch.autograd.Function):
-    """Makes the gradients while a chunk's logits are at hand: three matrix products, not recomputing's four."""
+    """Makes the gradients while a chunk's logits are at hand: three matrix products, where recomputing takes four.
+
+    The target is kept out of the softmax, and its part is worked in fp32. So 1 - p never cancels in bf16, and
+    the logits need no fp32 copy.
+    """
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, counts: Tensor) -> Tensor:
-        weight, size = head.to(hidden.dtype), _chunk_rows(hidden, head)
+        pieces = 1 + len(head) // VOCABULARY_BLOCK if hidden.is_cpu else 1
+        blocks = [block.to(hidden.dtype) for block in head.tensor_split(pieces)]
+        starts = list(accumulate(map(len, blocks), initial=0))[:-1]
         loss = hidden.new_zeros((), dtype=torch.float32)
-        hidden_grads = []
+        hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
         head_grad = torch.zeros_like(head, dtype=torch.float32) if head.requires_grad else None
-        for rows, wanted, times in zip(*(x.split(size) for x in (hidden, targets, counts)), strict=True):
-            log_odds, direction = _against_rivals(linear(rows, weight), wanted)
+        chunks = (x.tensor_split(_count_chunks(hidden, head)) for x in (hidden, hidden_grad, targets, counts))
+        for rows, rows_grad, wanted, times in zip(*chunks, strict=True):
+            shares, log_sums = zip(
+                *(_rivals(rows, b, wanted - s) for b, s in zip(blocks, starts, strict=True)), strict=True
+            )
+            target_weights = head[wanted].to(rows.dtype).float()
+            log_odds = torch.stack(log_sums).logsumexp(dim=0) - (target_weights * rows).sum(dim=-1)
             loss += (softplus(log_odds) * times).sum()
-            strength = (log_odds.sigmoid() * times)[:, None]
-            hidden_grads.append((direction @ weight) * strength)
+
+            # The probability that the rivals hold pulls the target up, and pushes each block down by its part.
+            pull = (log_odds.sigmoid() * times)[:, None]
+            pushes = pull * torch.stack(log_sums).softmax(dim=0)[..., None]
+            rows_grad -= pull * target_weights
             if head_grad is not None:
-                _accumulate(head_grad, direction.T @ (rows * strength).to(rows.dtype))
-        ctx.save_for_backward(torch.cat(hidden_grads), head_grad)
+                head_grad.index_add_(0, wanted, -pull * rows)
+            for block, start, share, push in zip(blocks, starts, shares, pushes, strict=True):
+                rows_grad.addcmul_(share @ block, push)
+                if head_grad is not None:
+                    head_grad[start : start + len(block)].add_(share.T @ (push * rows).to(rows.dtype))
+        ctx.save_for_backward(hidden_grad, head_grad)
         return loss
 
     @staticmethod
