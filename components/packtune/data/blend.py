@@ -15,10 +15,10 @@ SHUFFLE_BLOCK = 4096  # a small source is shuffled for many passes at once, abou
 def take_rows(size: int, start: int, stop: int, seed: Sequence[int] | None) -> Ids:
     """Draws `start` to `stop` from endless passes over `size` rows, each shuffled anew if there is a seed."""
     if seed is None or start == stop:
-        return np.asarray(np.arange(start, stop) % size)
+        return np.arange(start, stop) % size
     passes = max(1, SHUFFLE_BLOCK // size)
     first, skip = divmod(start, passes * size)
-    blocks = []
+    blocks: list[Ids] = []
     for block in range(first, (stop - 1) // (passes * size) + 1):
         # numpy keeps the raw bits the same from version to version, but not its shuffles.
         bits = np.random.PCG64([*(part % 2**64 for part in seed), block]).random_raw(passes * size)

@@ -36,7 +36,7 @@ def stream_rows(cfg: DataConfig, stages: Sequence[Stage]) -> "KeptRows":
     return KeptRows(Unbatcher(chunks), cfg)
 
 
-class ReadChunks(BaseNode[list[Row]]):
+class ReadChunks(BaseNode[list[Row]]):  # type: ignore[misc]
     """The rows of `sources` in chunks. To resume, it parses the current file up to where it was."""
 
     def __init__(self, sources: Sequence[Source]) -> None:
@@ -63,7 +63,7 @@ class ReadChunks(BaseNode[list[Row]]):
         return dict(self.state)
 
 
-class KeptRows(BaseNode[Row]):
+class KeptRows(BaseNode[Row]):  # type: ignore[misc]
     """The rows that are not dropped. The others are counted and logged, or refused as `cfg` says."""
 
     def __init__(self, rows: BaseNode[Row], cfg: DataConfig) -> None:
@@ -79,6 +79,7 @@ class KeptRows(BaseNode[Row]):
         self.kept, self.dropped = state["kept"], Counter(state["dropped"])
 
     def next(self) -> Row:
+        row: Row
         for row in self.rows:
             if not row.dropped:
                 self.kept += 1
