@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import islice
 
+from torchdata.nodes import Mapper, PinMemory, Prefetcher
+
 from packtune.config import Config
 from packtune.data.dataset import Dataset
 from packtune.data.filters import filter_empty_labels, limit_length
@@ -17,27 +19,20 @@ from packtune.model.decoder import compile_layers
 from packtune.model.spec import DecoderSpec, read_spec
 from packtune.model.weights import empty_decoder, init_weights, load_weights
 from packtune.packing.step import Step, pack_step
-from packtune.packing.steps import StepRows, count_steps
+from packtune.packing.steps import Cursor, StepRows, count_steps
 from packtune.training.checkpoint import load_checkpoint
 from packtune.training.evaluation import evaluate
+from packtune.training.gradients import backward, reduce_step, require_finite
 from packtune.training.identity import default_output_dir, identify
 from packtune.training.loggers import check_loggers
 from packtune.training.meter import Meter
 from packtune.training.metrics import open_log
-from packtune.training.optimizer import (
-    backward,
-    build_optimizer,
-    clip_gradients,
-    reduce_step,
-    require_finite,
-    set_learning_rate,
-)
+from packtune.training.optimizer import build_optimizer, clip_gradients, set_learning_rate
 from packtune.training.run import Run, finish_run, open_run
 from packtune.training.runtime import require_known_tokens, seed_step, start_runtime
 from packtune.training.saver import Saver
 from packtune.training.sharding import microbatches, shard
 from packtune.training.world import World, join_world
-from torchdata.nodes import BaseNode, Mapper, PinMemory, Prefetcher
 
 
 def main(cfg: Config) -> None:
@@ -71,13 +66,6 @@ def train(
     runtime = start_runtime(cfg, spec, data, state, world)
     cfg.batch.pack_tokens = runtime.pack_tokens
 
-    def packed(rows: StepRows) -> Iterator[Step]:
-        pack = partial(
-            pack_step, cfg=cfg.batch, cost=scheduling_cost(spec), rank=world.rank, ranks=world.size
-        )
-        steps: BaseNode[Step] = Prefetcher(Mapper(rows, pack), prefetch_factor=2)
-        return PinMemory(steps) if world.device.type == "cuda" else steps
-
     model = empty_decoder(spec, runtime.dtype)
     model.checkpoint_layers = spec.layers if cfg.train.activation_checkpointing else 0
     if runtime.compile:
@@ -94,15 +82,23 @@ def train(
         load_weights(model, cfg.model.path)
     world.barrier()
 
+    pack_for_this_rank = partial(
+        pack_step, cfg=cfg.batch, cost=scheduling_cost(spec), rank=world.rank, ranks=world.size
+    )
+
+    def stream(rows: Dataset, start: Cursor, epochs: int | None = None) -> Iterator[Step]:
+        batches = StepRows(rows, cfg.batch, start, epochs)
+        steps = Prefetcher(Mapper(batches, pack_for_this_rank), prefetch_factor=2)
+        return iter(PinMemory(steps) if world.device.type == "cuda" else steps)
+
     metrics: dict[str, float | None] = {}
     if eval_data and state.step == 0:
-        metrics["initial_eval_loss"] = evaluate(
-            model, packed(StepRows(eval_data, cfg.batch, epochs=1)), world
-        )
+        metrics["initial_eval_loss"] = evaluate(model, stream(eval_data, Cursor(), epochs=1), world)
 
-    loader = islice(packed(StepRows(data, cfg.batch, state.cursor)), state.steps - state.step)
+    loader = islice(stream(data, state.cursor), state.steps - state.step)
     meter = Meter(spec, world, runtime.dtype)
-    with Saver(run, cfg.checkpoint, weights, optimizer, world) as saver, open_log(cfg, run, world) as log:
+    saver = Saver(run, cfg.checkpoint, weights, optimizer, meter, world)
+    with saver, open_log(cfg, run, world) as log:
         for step in meter.timed(loader):
             state = state.after(step)
             seed_step(cfg.train.seed, state.step, world)
@@ -111,8 +107,6 @@ def train(
             outcome = reduce_step(losses, optimizer, saver.requests(), world)
             require_finite(outcome, state.step, step.locations)
 
-            with meter.paused():
-                saver.release_weights()
             clip_gradients(optimizer, outcome.grad_norm, cfg.optimizer.max_grad_norm)
             lr = set_learning_rate(optimizer, cfg.optimizer, state.step, state.steps)
             optimizer.step()
@@ -120,9 +114,7 @@ def train(
 
             metrics |= meter.read(step, state)
             if eval_data and state.is_due(cfg.train.eval_every):
-                metrics["eval_loss"] = evaluate(
-                    model, packed(StepRows(eval_data, cfg.batch, epochs=1)), world
-                )
+                metrics["eval_loss"] = evaluate(model, stream(eval_data, Cursor(), epochs=1), world)
             log(step=state.step, loss=outcome.loss, grad_norm=outcome.grad_norm, lr=lr, **metrics)
             metrics.clear()
             if state.is_due(cfg.checkpoint.every) or outcome.save:

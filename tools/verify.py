@@ -7,6 +7,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
+
 from packtune.config import Config
 from packtune.config_file import load_config
 from packtune.data.load import load_data
@@ -19,11 +21,10 @@ from packtune.model.spec import read_spec
 from packtune.model.weights import empty_decoder, init_weights, load_weights
 from packtune.packing.step import Step, pack_step
 from packtune.packing.steps import StepRows, count_steps
-from packtune.training.optimizer import backward, squared_norm
+from packtune.training.gradients import backward, squared_norm
 from packtune.training.runtime import require_known_tokens, start_runtime
 from packtune.training.state import RunState
 from packtune.training.world import World, local_device
-from torch import Tensor
 
 # The most that rounding explains, as a share of the padded loss and of the padded gradient's norm.
 LIMITS = {torch.float32: (1e-4, 1e-3), torch.bfloat16: (1e-2, 1e-1)}

@@ -92,9 +92,10 @@ def write_shard(file: Path, parts: Mapping[str, Part]) -> int:
 
 def load_checkpoint(checkpoint: Path, weights: Mapping[str, Tensor], optimizer: Optimizer) -> None:
     """Fill `weights` and the optimizer's state. Each rank reads only its own rows."""
-    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.hf_storage import HuggingFaceStorageReader
+    from torch.distributed.checkpoint.state_dict_loader import load
 
-    reader = dcp.HuggingFaceStorageReader(str(checkpoint))
+    reader = HuggingFaceStorageReader(str(checkpoint))
     saved: dict[str, Any] = reader.read_metadata().state_dict_metadata
     tensors = {name: weight.detach() for name, weight in weights.items()}
     saved_weights = {key for key in saved if not key.startswith(OPTIMIZER)}
@@ -106,4 +107,4 @@ def load_checkpoint(checkpoint: Path, weights: Mapping[str, Tensor], optimizer: 
         tensors[key] = torch.empty_like(weight) if saved[key].size else torch.empty((), device=weight.device)
         optimizer.state[weight][field] = tensors[key]
     with warnings.catch_warnings(action="ignore"):  # It warns that `no_dist` means no collectives.
-        dcp.load(tensors, storage_reader=reader, no_dist=True)
+        load(tensors, storage_reader=reader, no_dist=True)

@@ -76,8 +76,10 @@ def differences(saved: Mapping[str, Any], now: Mapping[str, Any], defaults: Mapp
 
 def _leaves(tree: Any, prefix: str) -> Iterator[tuple[str, Any]]:
     for field in fields(tree):
-        has_factory = isinstance(tree, type) and field.default_factory is not MISSING
-        value = field.default_factory() if has_factory else getattr(tree, field.name, None)  # type: ignore[misc]
+        if isinstance(tree, type) and field.default_factory is not MISSING:
+            value = field.default_factory()
+        else:
+            value = getattr(tree, field.name, None)
         if is_dataclass(value):
             yield from _leaves(value, f"{prefix}{field.name}.")
         else:

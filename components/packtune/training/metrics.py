@@ -3,8 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
-from itertools import takewhile
-from pathlib import Path
 from typing import Any
 
 import orjson
@@ -14,18 +12,8 @@ from packtune.config import Config
 from packtune.config_file import config_yaml
 from packtune.training.atomic import drafting, writing
 from packtune.training.loggers import open_loggers
-from packtune.training.run import Run
+from packtune.training.run import METRICS, Run
 from packtune.training.world import World
-
-METRICS = "metrics.jsonl"
-
-
-def keep_steps(file: Path, steps: int) -> None:
-    """Cut off a half-written line, and the lines of later steps, which are about to be done again."""
-    with file.open("a+b") as lines:
-        lines.seek(0)
-        kept = takewhile(lambda line: line.endswith(b"\n") and orjson.loads(line)["step"] <= steps, lines)
-        lines.truncate(sum(map(len, kept)))
 
 
 @contextmanager
@@ -37,7 +25,6 @@ def open_log(cfg: Config, run: Run, world: World) -> Iterator[Callable[..., None
     folder, state = run.folder, run.state
     with drafting(folder / "config.yaml") as draft:
         draft.write_text(config_yaml(cfg), encoding="utf-8")
-    keep_steps(folder / METRICS, state.step)
     with (
         open_loggers(cfg.log, folder, asdict(cfg)) as log_elsewhere,
         tqdm(total=state.steps, initial=state.step, unit="step", dynamic_ncols=True) as bar,

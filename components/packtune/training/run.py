@@ -1,13 +1,15 @@
 """A run's output folder: claim it, find where the run left off, and leave the model in it at the end."""
 
+import os
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import orjson
 from filelock import FileLock, Timeout
 
 from packtune.config import Config
@@ -21,6 +23,7 @@ from packtune.training.state import RunState, read_state, write_state
 from packtune.training.summary import summarize
 from packtune.training.world import World
 
+METRICS = "metrics.jsonl"
 RECORD = "run.json"  # marks the folder as a run's, and holds the state from which model/ was exported
 BYSTANDERS = (".*", "*.log", "*.out", "*.err", "log.txt", "lost+found")  # a new run may share their folder
 
@@ -46,6 +49,9 @@ def open_run(
     with _claim(folder) if world.is_main else nullcontext():
         if world.is_main:
             state = _take_up(folder, state, deciding_settings(type(cfg)))
+            if not (folder / RECORD).exists():
+                write_state(folder / RECORD, RunState())
+            _drop_metrics_after(state.step, folder / METRICS)
         state = world.gather(state)[0]
         if world.size > 1:
             _require_shared(folder, world)
@@ -92,8 +98,6 @@ def _claim(folder: Path) -> Iterator[None]:
     try:
         for leftover in (*folder.glob(f"*{UNFINISHED}"), *folder.glob(f"checkpoints/*{UNFINISHED}")):
             delete(leftover)
-        if not (folder / RECORD).exists():
-            write_state(folder / RECORD, RunState())
         yield
     finally:
         lock.release()
@@ -101,7 +105,8 @@ def _claim(folder: Path) -> Iterator[None]:
 
 def _take_up(folder: Path, new: RunState, defaults: dict[str, Any]) -> RunState:
     """The state to go on from: that of the folder's last checkpoint, with the length of `new`."""
-    exported, checkpoints = read_state(folder / RECORD), list_checkpoints(folder)
+    exported = read_state(folder / RECORD) if (folder / RECORD).exists() else RunState()
+    checkpoints = list_checkpoints(folder)
     saved = read_checkpoint_state(checkpoints[-1]) if checkpoints else exported
     if saved.step == 0:
         return new
@@ -123,6 +128,18 @@ def _take_up(folder: Path, new: RunState, defaults: dict[str, Any]) -> RunState:
             f"model.path={folder / 'model'} and a new output_dir."
         )
     return replace(saved, steps=new.steps, identity=new.identity, stop_ids=new.stop_ids)
+
+
+def _drop_metrics_after(step: int, file: Path) -> None:
+    """Cut off the lines of steps that no checkpoint holds, and a line that a crash left half written."""
+    kept = 0
+    with suppress(FileNotFoundError, orjson.JSONDecodeError), file.open("rb") as lines:
+        for line in lines:
+            if orjson.loads(line)["step"] > step:
+                break
+            kept += len(line)
+    if file.exists() and file.stat().st_size > kept:
+        os.truncate(file, kept)
 
 
 def _require_shared(folder: Path, world: World) -> None:

@@ -16,8 +16,8 @@ from torch.optim import Optimizer
 from packtune.training import checkpoint as files
 from packtune.training.atomic import discard, drafting, flush_to_disk, unfinished
 from packtune.training.config import CheckpointConfig
-from packtune.training.metrics import METRICS
-from packtune.training.run import Run
+from packtune.training.meter import Meter
+from packtune.training.run import METRICS, Run
 from packtune.training.state import RunState, write_state
 from packtune.training.world import World
 
@@ -34,10 +34,11 @@ class Saver:
         cfg: CheckpointConfig,
         weights: Mapping[str, Tensor],
         optimizer: Optimizer,
+        meter: Meter,
         world: World,
     ) -> None:
         self.run, self.cfg, self.weights, self.optimizer = run, cfg, weights, optimizer
-        self.world = world.for_thread()
+        self.meter, self.world = meter, world.for_thread()
         self.thread = ThreadPoolExecutor(1)
         self.pending: Future[None] | None = None
         self.saved_at = self.signalled_at = time.monotonic()
@@ -45,10 +46,12 @@ class Saver:
 
     def __enter__(self) -> Self:
         self.handlers = {stop: signal.signal(stop, self._note) for stop in (signal.SIGINT, signal.SIGTERM)}
+        self.hook = self.optimizer.register_step_pre_hook(self._before_update)
         return self
 
     def __exit__(self, *_: object) -> None:
         self.thread.shutdown()
+        self.hook.remove()
         for stop, handler in self.handlers.items():
             signal.signal(stop, handler)
         self._wait()
@@ -64,16 +67,17 @@ class Saver:
         self.pending = self.thread.submit(self._write, parts, state)
         self.saved_at = time.monotonic()
 
-    def release_weights(self) -> None:
-        """Call before each update. On the CPU a save reads the weights in place, so the update must wait."""
-        if self.pending and (self.world.device.type == "cpu" or self.pending.done()):
-            self._wait()
-
     def exit(self, state: RunState) -> None:
         """End the process once `state` is saved, with the status that a shell gives the signal."""
         self._wait()
         self.world.say(f"Saved step {state.step} of {state.steps}. Run the same command to go on.")
         sys.exit(128 + max(self.world.gather(self.signal)))
+
+    def _before_update(self, *_: object) -> None:
+        """On the CPU a save reads the weights in place, so they must not change until it is done."""
+        if self.pending and (self.world.device.type == "cpu" or self.pending.done()):
+            with self.meter.paused():
+                self._wait()
 
     def _note(self, number: int, _frame: object) -> None:
         if not self.signal:

@@ -54,5 +54,5 @@ def reshard(model: nn.Module) -> None:
 
 def local_part(tensor: Any) -> Tensor:
     """The part of a tensor that this rank holds."""
-    part: Tensor = tensor.detach()
-    return getattr(part, "_local_tensor", part)
+    part: Tensor = getattr(tensor, "_local_tensor", tensor)
+    return part.detach()

@@ -1,0 +1,150 @@
+"""The same update however it is computed, and an end to all ranks when one fails."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import pytest
+from training.jobs import PATIENCE, RECIPE, Job, assert_same_run, in_step, read_metrics, refuse, succeed
+
+LAYOUTS = ["batch.pack_tokens=48", "batch.pack_tokens=160", "batch.pack_tokens=4096", "batch.packing=false"]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_ranks_and_packs_do_not_change_the_update(settings, unbroken, tmp_path, ranks, layout):
+    succeed(*settings, layout, f"output_dir={tmp_path}", ranks=ranks)
+    print(f"{ranks} ranks, {layout}: {assert_same_run(tmp_path, unbroken):.1e}")
+    first = read_metrics(tmp_path)[0]
+    if layout == LAYOUTS[0]:
+        assert first["microbatches"] > 1
+    if layout == LAYOUTS[-1]:
+        assert first["computed_tokens"] > first["valid_tokens"]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "options"),
+    [
+        (2, "parallel.replicas=2"),
+        (2, "parallel.reduce_once=false train.activation_checkpointing=true"),
+        (4, "parallel.replicas=2 parallel.reduce_once=false"),
+        (4, "parallel.replicas=2 train.activation_checkpointing=true batch.share_prefixes=false"),
+    ],
+)
+def test_neither_do_replicas_and_recomputing(settings, unbroken, tmp_path, ranks, options):
+    succeed(*settings, *options.split(), "batch.pack_tokens=48", f"output_dir={tmp_path}", ranks=ranks)
+    assert_same_run(tmp_path, unbroken)
+
+
+def test_random_weights_do_not_depend_on_the_ranks(settings, tmp_path):
+    for ranks in (1, 3):
+        options = ["model.init=random", "train.steps=2", f"output_dir={tmp_path / str(ranks)}"]
+        succeed(*settings, *options, ranks=ranks)
+    assert_same_run(tmp_path / "3", tmp_path / "1")
+
+
+@pytest.mark.parametrize("once", [True, False])
+def test_gradients_are_reduced_once_where_memory_allows(settings, tmp_path, once):
+    count_reductions = """
+from torch.distributed.fsdp._fully_shard import _fsdp_param_group as fsdp
+reduce = fsdp.foreach_reduce
+fsdp.foreach_reduce = lambda *arguments: (os.write(1, b"<reduce>"), reduce(*arguments))[1]
+"""
+    options = ["train.steps=1", "batch.pack_tokens=48", *["parallel.reduce_once=false"] * (not once)]
+    output = succeed(*settings, *options, f"output_dir={tmp_path}", ranks=2, before=count_reductions)
+    passes, ranks, groups = read_metrics(tmp_path)[0]["microbatches"], 2, 3  # two layers, and the rest
+    assert passes > 1
+    assert output.count("<reduce>") == ranks * groups * (1 if once else passes)
+
+
+def test_replicas_must_divide_the_ranks(settings, tmp_path):
+    assert "parallel.replicas is 2" in refuse(*settings, "parallel.replicas=2", cwd=tmp_path)
+
+
+def test_a_failure_ends_a_rank_that_is_stuck(settings, tmp_path):
+    """As one would be inside an NCCL collective, which does not notice a dead peer."""
+    fault = in_step(2, "time.sleep(10**6) if rank == 0 else {}['the cause']")
+    job = Job(*settings, f"output_dir={tmp_path}", ranks=2, before=fault)
+    assert job.wait() == [1, 1]
+    assert job.output.count("Traceback") == 1 and "KeyError: 'the cause'" in job.output
+
+
+def test_a_data_fault_is_told_once(tiny_model, tmp_path):
+    (tmp_path / "bad.jsonl").write_text('{"text": "fine"}\n{"text": \n')
+    assert "bad.jsonl:2" in refuse(f"model.path={tiny_model}", "data.train=bad.jsonl", cwd=tmp_path, ranks=2)
+
+
+def test_a_slow_rank_does_not_time_the_others_out(settings, tmp_path):
+    slow_data = """
+import datetime, time
+from packtune.data import load
+dist, load_data = torch.distributed, load.load_data
+def slowly(*arguments, **options):
+    dist.group.WORLD._get_backend(torch.device("cpu"))._set_default_timeout(datetime.timedelta(seconds=0.2))
+    time.sleep(rank)
+    return load_data(*arguments, **options)
+load.load_data = slowly
+from packtune.training import sharding
+shard = sharding.shard
+def patiently(*arguments):
+    dist.group.WORLD._get_backend(torch.device("cpu"))._set_default_timeout(datetime.timedelta(days=1))
+    shard(*arguments)
+sharding.shard = patiently
+"""
+    succeed(*settings, "train.steps=1", f"output_dir={tmp_path}", ranks=2, before=slow_data)
+    assert len(read_metrics(tmp_path)) == 1
+
+
+def launch_two_nodes(arguments, folders):
+    """Two torchrun launchers on loopback, each in its own working directory."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1"]
+    env = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
+    options = {"env": env, "text": True, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    nodes = [
+        subprocess.Popen(
+            [*torchrun, f"--master-port={port}", f"--node-rank={node}", RECIPE, *arguments],
+            cwd=cwd,
+            **options,
+        )
+        for node, cwd in enumerate(folders)
+    ]
+    return [(node.communicate(timeout=PATIENCE)[0], node.returncode) for node in nodes]
+
+
+def test_two_nodes_under_torchrun(settings, unbroken, tmp_path):
+    results = launch_two_nodes([*settings, "output_dir=out"], [tmp_path, tmp_path])
+    assert [code for _, code in results] == [0, 0], results
+    assert "Using 2 ranks" in results[0][0] and "warn" not in str(results).lower()
+    assert_same_run(tmp_path / "out", unbroken)
+
+
+def test_nodes_that_do_not_share_the_folder_all_say_so(settings, tmp_path):
+    (tmp_path / "elsewhere").mkdir()
+    for output, code in launch_two_nodes([*settings, "output_dir=out"], [tmp_path, tmp_path / "elsewhere"]):
+        assert code != 0 and "Set output_dir to a folder that all machines share" in output, output
+
+
+def test_ctrl_c_under_nproc_saves_and_exits(settings, tmp_path):
+    command = [
+        sys.executable,
+        RECIPE,
+        "--nproc=2",
+        *settings,
+        "train.steps=1000000",
+        f"output_dir={tmp_path}",
+    ]
+    env = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+    launcher = subprocess.Popen(command, env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    while launcher.poll() is None and not (tmp_path / "metrics.jsonl").exists():
+        time.sleep(0.01)
+    launcher.send_signal(signal.SIGINT)
+    output, _ = launcher.communicate(timeout=PATIENCE)
+    assert launcher.returncode == 130 and "Error" not in output and "Traceback" not in output, output
+    assert [path.name for path in tmp_path.glob("checkpoints/*")] == [
+        f"step-{len(read_metrics(tmp_path)):06}"
+    ]
