@@ -33,7 +33,7 @@ def run_recipe(main: Callable[[C], None], schema: type[C]) -> None:
             config = [] if args.config is None else ["--config", args.config]
             sys.exit(run_ranks([sys.executable, sys.argv[0], *config, *args.overrides], args.nproc))
         else:
-            keep_freed_memory()
+            tune_process()
             main(cfg)
 
 
@@ -55,6 +55,15 @@ def parse_run_arguments(parser: argparse.ArgumentParser, argv: list[str]) -> arg
     if args.nproc > 1 and "TORCHELASTIC_RUN_ID" in os.environ:
         raise UserError("torchrun has started the ranks already. Leave out --nproc.")
     return args
+
+
+def tune_process() -> None:
+    """Settings for training on a CPU that hold for the whole process. Call it before the first product."""
+    keep_freed_memory()
+    # Each new pack length brings new oneDNN kernels. Old ones lie scattered over the heap and keep its freed
+    # parts from joining, which at the default of 1,024 doubles a run's memory. One pack needs under 256.
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(cache, "256")
 
 
 def keep_freed_memory() -> None:

@@ -25,6 +25,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--weights", choices=["bfloat16", "float32"], default="bfloat16")
     parser.add_argument("--precision", choices=["bf16", "fp32"], default="bf16")
     parser.add_argument("--attention", choices=["sdpa", "eager"], default="sdpa")
+    parser.add_argument("--pad-to", type=int, help="round each pass up, so that the same shapes recur")
     parser.add_argument("--compile", action="store_true")
     return parser.parse_args()
 
@@ -80,6 +81,7 @@ def main(args: argparse.Namespace) -> None:
         per_device_train_batch_size=args.rows_per_pass,
         gradient_accumulation_steps=args.rows // args.rows_per_pass,
         padding_free=args.rows_per_pass > 1,
+        pad_to_multiple_of=args.pad_to,
         max_length=None,
         train_sampling_strategy="sequential",
         num_train_epochs=1,
