@@ -8,9 +8,8 @@ from hypothesis import strategies as st
 
 from packtune.data.rows import Location, Row, Sample
 
-WORDS = (
-    "the a red blue small large cat dog bird river stone tree sees finds likes near under and one two".split()
-)  # noqa: SIM905
+VOCABULARY = "the a red blue small large cat dog bird river stone tree sees finds likes near under and one two"
+WORDS = VOCABULARY.split()
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -58,7 +57,7 @@ def write_tokenizer(folder):
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    tokenizer.train_from_iterator([" ".join(WORDS), "system\nuser\nassistant"], trainer)
+    tokenizer.train_from_iterator([VOCABULARY, "system\nuser\nassistant"], trainer)
     tokenizer.save(str(folder / "tokenizer.json"))
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",

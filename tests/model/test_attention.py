@@ -16,7 +16,7 @@ CPU = torch.device("cpu")
 
 
 def plain(q, k, v, query_bounds, key_bounds, left):
-    """Attention from its definition, a query at a time. A query sees `left` keys before its own; -1 is all."""
+    """Attention from its definition. A query sees `left` keys before its own; -1 is all."""
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
     rows = []
     for d in range(len(query_bounds) - 1):

@@ -1,4 +1,4 @@
-"""Time the loader alone, on one core: read each step's rows from the store, share prefixes, schedule and pack."""
+"""Time the loader alone, on one core: read each step's rows, find shared prefixes, schedule and pack."""
 
 import argparse
 import tempfile

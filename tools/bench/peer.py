@@ -12,6 +12,8 @@ from typing import Any
 
 from packtune.launch import keep_freed_memory
 
+LINEAR_LAYERS = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
+
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -26,6 +28,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--precision", choices=["bf16", "fp32"], default="bf16")
     parser.add_argument("--attention", choices=["sdpa", "eager"], default="sdpa")
     parser.add_argument("--pad-to", type=int, help="round each pass up, so that the same shapes recur")
+    parser.add_argument("--lora", type=int, metavar="RANK", help="adapters on all linear layers")
     parser.add_argument("--compile", action="store_true")
     return parser.parse_args()
 
@@ -39,20 +42,31 @@ def load_model(args: argparse.Namespace) -> tuple[Any, Any]:
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     dtype = getattr(torch, args.weights)
+    lora: dict[str, Any] = {
+        "r": args.lora,
+        "lora_alpha": 2 * (args.lora or 0),
+        "target_modules": LINEAR_LAYERS,
+    }
     if args.library == "trl":
         model = AutoModelForCausalLM.from_pretrained(
             args.model, dtype=dtype, attn_implementation=args.attention
         )
+        if args.lora:
+            from peft import LoraConfig, get_peft_model
+
+            model = get_peft_model(model, LoraConfig(**lora, task_type="CAUSAL_LM"))
         return model, AutoTokenizer.from_pretrained(args.model)
     model, tokenizer = FastLanguageModel.from_pretrained(
         args.model,
         max_seq_length=8192,
         dtype=dtype,
         load_in_4bit=False,
-        full_finetuning=True,
+        full_finetuning=not args.lora,
         use_gradient_checkpointing=False,
         attn_implementation=args.attention,
     )
+    if args.lora:
+        model = FastLanguageModel.get_peft_model(model, **lora, use_gradient_checkpointing=False)
     return model, tokenizer
 
 
@@ -63,7 +77,7 @@ def main(args: argparse.Namespace) -> None:
     import torch
     from datasets import load_dataset
     from transformers import TrainerCallback
-    from trl import SFTConfig, SFTTrainer
+    from trl import SFTConfig, SFTTrainer  # type: ignore[attr-defined]
 
     class Metrics(TrainerCallback):
         started = 0.0

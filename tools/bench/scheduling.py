@@ -30,7 +30,7 @@ def draw(shape: tuple[int, float, int, int], samples: int, seed: int) -> list[in
 
 
 def arrival_order(lengths: list[int], capacity: int, ranks: int) -> Plan:
-    """Megatron's dp_balanced: fill packs as samples come, then peel samples off until the ranks divide them."""
+    """Megatron's dp_balanced: fill packs as samples come, then peel samples off to fill the ranks."""
     packs: list[list[int]] = [[]]
     for number, length in enumerate(lengths):
         if sum(lengths[n] for n in packs[-1]) + length > capacity:

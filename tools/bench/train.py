@@ -16,13 +16,16 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import numpy as np
+import torch
 from workloads import ROWS_PER_STEP, write_workload
 
 import packtune
@@ -35,7 +38,6 @@ from packtune.launch import friendly_errors
 from packtune.model.spec import read_spec
 from packtune.packing.steps import StepRows
 
-LEARNING_RATE = 2e-5
 # The quickest settings found for each peer on the CPU in docs/performance.md. peer.py explains the flags.
 BEST_SETTINGS = {
     "short": ["trl", "unsloth"],
@@ -63,7 +65,7 @@ class Run:
         while len(self.metrics()) <= len(self.seconds):
             if self.process.poll() is not None:
                 sys.exit(f"{self.name} ended early:\n{self.folder.with_suffix('.log').read_text()[-3000:]}")
-            time.sleep(0.02)
+            time.sleep(0.05)
         os.killpg(self.process.pid, signal.SIGSTOP)
         self.seconds.append(time.perf_counter() - started)
 
@@ -110,99 +112,120 @@ def write_peer_rows(settings: list[str], steps: int, file: Path) -> list[int]:
     return valid_tokens[:steps]
 
 
-def report(runs: list[Run], valid_tokens: list[int], warmup: int) -> None:
+def matrix_rate() -> float:
+    """The GFLOP/s of a large bf16 product on this CPU just now: the limit that no trainer can pass."""
+    size = 2048
+    matrix, product = torch.randn(2, size, size).bfloat16()
+    seconds = timeit.repeat(lambda: torch.mm(matrix, matrix, out=product), number=1, repeat=15)
+    return 2 * size**3 / median(seconds) / 1e9
+
+
+def report(runs: list[Run], valid_tokens: list[int], warmup: int, rates: list[float]) -> None:
     speeds = [sum(valid_tokens[warmup:]) / sum(run.seconds[warmup:]) for run in runs]
-    print(
-        f"\n| Trainer | Valid tokens/s | {runs[0].name} is faster by | Loss, first and last step | Gradient norm, first and last | Peak GB | Seconds to first step |"
-    )
-    print("|---" * 7 + "|")
+    columns = [
+        "Trainer",
+        "Valid tokens/s",
+        "The first is faster by",
+        "Loss",
+        "Gradient norm",
+        "Peak GB",
+        "Start, s",
+    ]
+    print(f"\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     for run, speed in zip(runs, speeds, strict=True):
         first, last = run.metrics()[0], run.metrics()[len(valid_tokens) - 1]
-        print(
-            f"| {run.name} | {speed:,.0f} | {speeds[0] / speed:.2f}x | {first['loss']:.4f}, {last['loss']:.4f} "
-            f"| {first['grad_norm']:.3f}, {last['grad_norm']:.3f} | {run.peak_memory_gb():.1f} "
-            f"| {run.seconds[0] - first['step_time']:.1f} |"
+        cells = [
+            run.name,
+            f"{speed:,.0f}",
+            f"{speeds[0] / speed:.2f}x",
+            f"{first['loss']:.4f} to {last['loss']:.4f}",
+            f"{first['grad_norm']:.3f} to {last['grad_norm']:.3f}",
+            f"{run.peak_memory_gb():.1f}",
+            f"{run.seconds[0] - first['step_time']:.1f}",
+        ]
+        print(f"| {' | '.join(cells)} |")
+    lines = runs[0].metrics()[warmup : len(valid_tokens)]
+    if "data_wait" in lines[0]:
+        gflops = sum(1e3 * line["tflops_per_gpu"] * line["step_time"] for line in lines)
+        seconds = sum(runs[0].seconds[warmup:])
+        rate, limit = gflops / seconds, median(rates)
+        print(f"\n{runs[0].name} did {rate:.0f} GFLOP/s, {rate / limit:.0%} of the CPU's {limit:.0f},")
+        print(f"and waited for data {sum(line['data_wait'] for line in lines) / seconds:.3%} of the time.")
+
+
+def command(name: str, folder: Path, settings: list[str], args: argparse.Namespace) -> list[str]:
+    """How to start the contestant `name`, which is a trainer and its options."""
+    trainer, *options = shlex.split(name)
+    if trainer == "packtune":
+        recipe = (
+            ["lora_sft", f"lora.rank={args.lora}", f"lora.alpha={2 * args.lora}"]
+            if args.lora
+            else ["full_sft"]
         )
+        schedule = [f"optimizer.lr={args.lr}", "optimizer.schedule=constant", "optimizer.warmup=0"]
+        places = [f"output_dir={folder}", f"data.cache_dir={folder}-cache"]
+        return [sys.executable, "-m", "packtune", "run", *recipe, *settings, *schedule, *places, *options]
+    python = args.unsloth_python if trainer == "unsloth" else sys.executable
+    flags = [f"--model={args.model}", f"--rows={args.rows}", f"--lr={args.lr}", f"--lora={args.lora}"]
+    places = [f"--data={args.peer_data}", f"--output={folder}"]
+    return [python, str(Path(__file__).resolve().with_name("peer.py")), trainer, *flags, *places, *options]
+
+
+def race(runs: list[Run], valid_tokens: list[int], warmup: int) -> None:
+    rates = []
+    for step, tokens in enumerate(valid_tokens):
+        for run in runs:
+            run.take_turn()
+            line = run.metrics()[step]
+            learning = f"loss {line['loss']:.4f}  grad_norm {line['grad_norm']:.4f}"
+            print(
+                f"step {step + 1:2} {tokens / run.seconds[step]:6.0f} tokens/s  {learning}  {run.name}",
+                flush=True,
+            )
+        rates.append(matrix_rate())
+    report(runs, valid_tokens, warmup, rates)
 
 
 def main(args: argparse.Namespace, scratch: Path) -> None:
-    model = str(Path(args.model).resolve()) if Path(args.model).exists() else args.model
-    file = write_workload(args.workload, args.data, scratch, read_spec(model).vocab_size).resolve()
-    rows = args.rows or ROWS_PER_STEP.get(args.workload, 32)
-    settings = [f"model.path={model}", f"data.train={file}", f"batch.size={rows}"]
-    peer_rows = scratch / "peer-rows.jsonl"
+    if Path(args.model).exists():
+        args.model = str(Path(args.model).resolve())
+    args.rows = args.rows or ROWS_PER_STEP.get(args.workload, 32)
+    file = write_workload(args.workload, args.data, scratch, read_spec(args.model).vocab_size).resolve()
+    settings = [f"model.path={args.model}", f"data.train={file}", f"batch.size={args.rows}"]
+    tokenized = scratch / "peer-rows.jsonl"
     valid_tokens = write_peer_rows(
-        [*settings, f"data.cache_dir={scratch}"], args.warmup + args.steps, peer_rows
+        [*settings, f"data.cache_dir={scratch}"], args.warmup + args.steps, tokenized
     )
-
-    def command(name: str, folder: Path) -> list[str]:
-        trainer, *options = shlex.split(name)
-        if trainer == "packtune":
-            schedule = [f"optimizer.lr={LEARNING_RATE}", "optimizer.schedule=constant", "optimizer.warmup=0"]
-            places = [f"output_dir={folder}", f"data.cache_dir={folder}-cache"]
-            return [
-                sys.executable,
-                "-m",
-                "packtune",
-                "run",
-                "full_sft",
-                *settings,
-                *schedule,
-                *places,
-                *options,
-            ]
-        python = args.unsloth_python if trainer == "unsloth" else sys.executable
-        given = {
-            "model": model,
-            "data": file if args.raw else peer_rows,
-            "output": folder,
-            "rows": rows,
-            "lr": LEARNING_RATE,
-        }
-        flags = [f"--{flag}={value}" for flag, value in given.items()]
-        return [python, str(Path(__file__).resolve().with_name("peer.py")), trainer, *flags, *options]
+    args.peer_data = file if args.raw else tokenized
 
     peers = BEST_SETTINGS.get(args.workload, BEST_SETTINGS["short"])
-    names = args.contestants or [
-        "packtune",
-        *(name for name in peers if args.unsloth_python or "unsloth" not in name),
-    ]
+    installed = [name for name in peers if args.unsloth_python or "unsloth" not in name]
     with ExitStack() as stack:
         runs = []
-        for number, name in enumerate(names):
+        for number, name in enumerate(args.contestants or ["packtune", *installed]):
             folder = scratch / f"run-{number}"
-            runs.append(start(name, command(name, folder), folder))
+            runs.append(start(name, command(name, folder, settings, args), folder))
             stack.callback(runs[-1].kill)
-        for step, tokens in enumerate(valid_tokens):
-            for run in runs:
-                run.take_turn()
-                line = run.metrics()[step]
-                speed, learning = (
-                    tokens / run.seconds[step],
-                    f"loss {line['loss']:.4f}  grad_norm {line['grad_norm']:.4f}",
-                )
-                print(f"step {step + 1:2}  {speed:6.0f} tokens/s  {learning}  {run.name}", flush=True)
-        report(runs, valid_tokens, args.warmup)
+        race(runs, valid_tokens, args.warmup)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    add = parser.add_argument
+    add("workload", help=f"{', '.join(ROWS_PER_STEP)}, or a data file")
+    add("--data", type=Path, default=Path(), help="holds gsm8k_train.jsonl and oasst_chats.jsonl")
+    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    add("--lora", type=int, default=0, metavar="RANK", help="train adapters on all linear layers")
+    add("--lr", type=float, default=2e-5)
+    add("--rows", type=int, help="rows in a step")
+    add("--steps", type=int, default=4, help="steps that are timed")
+    add("--warmup", type=int, default=2, help="steps before those")
+    add("--unsloth-python", help="the Python of an environment that has Unsloth")
+    add("--contestants", nargs="+", help="as in 'packtune train.compile=false' 'trl --compile'")
+    add("--raw", action="store_true", help="peers tokenize the file themselves; only start-up then compares")
+    return parser.parse_args()
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("workload", help=f"{', '.join(ROWS_PER_STEP)}, or a data file")
-    parser.add_argument(
-        "--data", type=Path, default=Path(), help="holds gsm8k_train.jsonl and oasst_chats.jsonl"
-    )
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--rows", type=int, help="rows in a step")
-    parser.add_argument("--steps", type=int, default=4, help="steps that are timed")
-    parser.add_argument("--warmup", type=int, default=2, help="steps before those")
-    parser.add_argument("--unsloth-python", help="the Python of an environment that has Unsloth")
-    parser.add_argument(
-        "--contestants", nargs="+", help="as in 'packtune train.compile=false' 'trl --compile'"
-    )
-    parser.add_argument(
-        "--raw", action="store_true", help="peers tokenize the file themselves; for start-up only"
-    )
     with friendly_errors(), tempfile.TemporaryDirectory() as scratch_folder:
-        main(parser.parse_args(), Path(scratch_folder))
+        main(parse_arguments(), Path(scratch_folder))

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,7 +38,7 @@ def attention_backend(device: torch.device, dtype: torch.dtype) -> str:
 
 
 def passes_check(kernel: Kernel, device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether outputs and gradients match the per-document path in fp32, with grouped heads and a shared prefix."""
+    """Whether outputs and gradients match the fp32 per-document path, with grouped heads and a prefix."""
     documents = make_documents(
         [40, 9, 23], [40, 9, 43], torch.cat([torch.arange(49), torch.arange(20), torch.arange(49, 72)])
     ).to(device)
@@ -102,11 +103,12 @@ def _varlen_attn() -> Callable[..., Tensor]:
 
     # torch 2.11 takes fewer KV heads as they are. Later releases want to be told.
     flags = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
-    return partial(varlen_attn, **flags)
+    attend: Callable[..., Any] = varlen_attn
+    return partial(attend, **flags)
 
 
 def _gather_keys(k: Tensor, v: Tensor, documents: Documents) -> tuple[Tensor, Tensor]:
-    """Give each document its own copy of its shared prefix. Flash kernels align its queries with the last keys."""
+    """Give each document a copy of its shared prefix. Flash kernels align queries with the last keys."""
     rows = documents.key_rows
     if rows is None:
         return k, v

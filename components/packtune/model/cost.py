@@ -21,7 +21,7 @@ def activations_per_token(spec: DecoderSpec) -> int:
 
 
 def step_flops(spec: DecoderSpec, step: Step) -> float:
-    """Forward and backward over all ranks, less what sharing, masking and windows save. Recomputing does not count."""
+    """Forward and backward over all ranks, less what is skipped. Recomputing does not count."""
     after_last_attention = spec.layer_parameters - spec.qkv_parameters
     per_computed = spec.layers * spec.layer_parameters - after_last_attention
     per_scored = after_last_attention + spec.vocab_size * spec.hidden_size

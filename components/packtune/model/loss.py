@@ -22,7 +22,7 @@ def summed_loss(hidden: Tensor, head: Tensor, targets: Tensor, counts: Tensor) -
     """
     if not torch.is_grad_enabled():
         return -(token_log_probs(hidden, head, targets) * counts).sum()
-    loss: Tensor = _LossWithGradients.apply(hidden, head, targets, counts)
+    loss: Tensor = _LossWithGradients.apply(hidden, head, targets, counts)  # type: ignore[no-untyped-call]
     return loss
 
 
@@ -58,7 +58,7 @@ def _rivals(rows: Tensor, block: Tensor, targets: Tensor) -> tuple[Tensor, Tenso
 
 
 class _LossWithGradients(torch.autograd.Function):
-    """Makes the gradients while a chunk's logits are at hand: three matrix products, where recomputing takes four.
+    """Makes the gradients while a chunk's logits are at hand: three matrix products instead of four.
 
     The target is kept out of the softmax, and its part is worked in fp32. So 1 - p never cancels in bf16, and
     the logits need no fp32 copy.
@@ -81,7 +81,7 @@ class _LossWithGradients(torch.autograd.Function):
             log_odds = torch.stack(log_sums).logsumexp(dim=0) - (target_weights * rows).sum(dim=-1)
             loss += (softplus(log_odds) * times).sum()
 
-            # The probability that the rivals hold pulls the target up, and pushes each block down by its part.
+            # The rivals' probability pulls the target up, and pushes each block down by its part.
             pull = (log_odds.sigmoid() * times)[:, None]
             pushes = pull * torch.stack(log_sums).softmax(dim=0)[..., None]
             rows_grad -= pull * target_weights

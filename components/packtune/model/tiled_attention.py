@@ -42,7 +42,7 @@ class Layout(NamedTuple):
 
 def tiled_attention(q: Tensor, k: Tensor, v: Tensor, documents: Documents, window: int | None) -> Tensor:
     layout = _layout(documents, q.shape[1], k.shape[1], q.device)
-    output: Tensor = _TiledAttention.apply(q, k, v, layout, window)
+    output: Tensor = _TiledAttention.apply(q, k, v, layout, window)  # type: ignore[no-untyped-call]
     return output
 
 

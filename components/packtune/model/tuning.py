@@ -16,7 +16,7 @@ GPU_PACK_TOKENS = 32768
 def has_bf16(device: torch.device) -> bool:
     """Whether the device multiplies bf16 in hardware. Emulation is slower than fp32."""
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     features = torch.cpu.get_capabilities() if device.type == "cpu" else {}
     return any(features.get(name) for name in ("avx512_bf16", "amx_bf16"))
 

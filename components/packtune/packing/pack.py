@@ -35,7 +35,7 @@ class Tensors:
 
 @dataclass(frozen=True, eq=False)
 class Documents(Tensors):
-    """Who attends to whom. A document's queries are its own rows; its keys are any shared prefix, then those."""
+    """Who attends to whom. A document's queries are its own rows. Its keys start with any shared prefix."""
 
     query_lengths: tuple[int, ...]
     key_lengths: tuple[int, ...]

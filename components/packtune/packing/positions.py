@@ -46,7 +46,8 @@ def make_position_ids(
     else:
         raise ValueError("Give either lengths, or tokens and eod_token. A loss mask needs the tokens.")
 
-    attention_mask = loss_mask = None
+    attention_mask: Tensor | None = None
+    loss_mask: Tensor | None = None
     if create_attention_mask:
         attention_mask = _dense_mask(positions, separate_documents=reset_attention_mask is not False)
     if create_loss_mask and tokens is not None:

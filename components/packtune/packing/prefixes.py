@@ -14,7 +14,7 @@ from packtune.data.rows import Sample
 
 
 def sort_by_prefix(samples: Sequence[Sample]) -> list[Sample]:
-    """Bring samples that start alike together. Any dictionary order will do, and that of bytes is quickest."""
+    """Bring samples that start alike together. Any dictionary order will do; that of bytes is quickest."""
     return sorted(samples, key=lambda sample: sample.input_ids.tobytes())
 
 
@@ -37,6 +37,6 @@ def count_distinct_targets(samples: Sequence[Sample], shared: Sequence[int]) -> 
     for sample, length in zip(samples, shared, strict=True):
         trained = sample.trained.copy()
         trained[:length] |= counted[:length]
-        total += np.count_nonzero(trained) - np.count_nonzero(counted[:length])
+        total += int(np.count_nonzero(trained) - np.count_nonzero(counted[:length]))
         counted = trained
-    return int(total)
+    return total

@@ -71,7 +71,7 @@ class _Load(NamedTuple):
 
 
 def _passes(packs: list[_Load], ranks: int) -> tuple[float, Plan]:
-    """Run packs of like work in the same pass. Gives the time, each pass lasting as long as its slowest pack."""
+    """Run packs of like work together. Gives the time too: a pass lasts as long as its slowest pack."""
     packs = sorted(packs, key=lambda load: -load.work)
     packs += [_Load(0.0, []) for _ in range(-len(packs) % ranks)]
     plan = [[sorted(load.samples) for load in packs[i : i + ranks]] for i in range(0, len(packs), ranks)]
@@ -79,7 +79,7 @@ def _passes(packs: list[_Load], ranks: int) -> tuple[float, Plan]:
 
 
 def _spread(lengths: Floats, common: float, capacity: int, ranks: int, cost: Cost) -> list[_Load]:
-    """Longest sample first, into the pack with the least work. Counts on the prefix `common` to all samples."""
+    """Longest sample first, into the pack with the least work. Counts on a prefix `common` to them all."""
     prefix_size = common - float(cost.size(common, common))
     prefix_work = float(cost.work(common) - cost.work(common, common))
     room = max(capacity - prefix_size, 1.0)

@@ -1,4 +1,4 @@
-"""Which rows make up each step. That depends on the data, the seed and the batch size, and on nothing else."""
+"""Which rows make up each step. That depends on the data, the seed and the batch size alone."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -39,14 +39,14 @@ def count_steps(data: Dataset, cfg: BatchConfig, epochs: int) -> int:
 
 
 def _step_end(token_sums: NDArray[np.int64], first: int, cfg: BatchConfig) -> int:
-    """The row after the step that starts at row `first`. `token_sums` are the running sums of the rows' tokens."""
+    """The row after the step that starts at `first`, given the running sums of the rows' tokens."""
     if not cfg.tokens:
         return min(first + (cfg.size or 1), len(token_sums))
     before = token_sums[first - 1] if first else 0
     return max(first + 1, int(token_sums.searchsorted(before + cfg.tokens, side="right")))
 
 
-class StepRows(BaseNode[Batch]):
+class StepRows(BaseNode[Batch]):  # type: ignore[misc]
     """The steps of `data` from `start` on: until `epochs` epochs are done, or without end."""
 
     def __init__(

@@ -1,0 +1,38 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from tiny import write_chats
+
+BENCH = Path(__file__).parents[2] / "tools" / "bench"
+
+
+def bench(script, *arguments):
+    command = [sys.executable, BENCH / script, *map(str, arguments)]
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_thirty_steps_side_by_side_follow_the_curve_of_trl(tiny_model, tmp_path):
+    peer = "trl --weights=float32 --precision=fp32 --rows-per-pass=2"
+    output = bench(
+        "train.py",
+        write_chats(tmp_path / "chats.jsonl", 2000),
+        *("--model", tiny_model, "--rows", 4, "--lr", 3e-3, "--warmup", 1, "--steps", 29),
+        *("--contestants", "packtune train.precision=fp32", peer),
+    )
+    steps = [tuple(map(float, found)) for found in re.findall(r"loss (\S+)  grad_norm (\S+)", output)]
+    ours, theirs = steps[::2], steps[1::2]
+    assert len(ours) == 30
+    assert ours[-1][0] < 0.7 * ours[0][0]
+    for step, expected in zip(ours, theirs, strict=True):
+        assert step == pytest.approx(expected, rel=1e-3)
+
+
+def test_the_scheduler_reaches_its_modelled_efficiency():
+    rows = [line.split("|")[-4:-1] for line in bench("scheduling.py").splitlines()[2:6]]
+    for (arrival, first_fit, ours), least in zip(rows, (0.99, 0.99, 0.90, 0.76), strict=True):
+        assert float(ours) >= least
+        assert float(ours) > max(float(arrival), float(first_fit))
