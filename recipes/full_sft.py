@@ -1,10 +1,9 @@
 """Fine-tune all of a model's weights on chats or text. Copy this file and make it yours."""
 
-from collections.abc import Iterator
 from functools import partial
 from itertools import islice
 
-from torchdata.nodes import Mapper, PinMemory, Prefetcher
+from torchdata.nodes import BaseNode, Mapper, PinMemory, Prefetcher
 
 from packtune.config import Config
 from packtune.data.dataset import Dataset
@@ -86,10 +85,10 @@ def train(
         pack_step, cfg=cfg.batch, cost=scheduling_cost(spec), rank=world.rank, ranks=world.size
     )
 
-    def stream(rows: Dataset, start: Cursor, epochs: int | None = None) -> Iterator[Step]:
+    def stream(rows: Dataset, start: Cursor, epochs: int | None = None) -> BaseNode[Step]:
         batches = StepRows(rows, cfg.batch, start, epochs)
         steps = Prefetcher(Mapper(batches, pack_for_this_rank), prefetch_factor=2)
-        return iter(PinMemory(steps) if world.device.type == "cuda" else steps)
+        return PinMemory(steps) if world.device.type == "cuda" else steps
 
     metrics: dict[str, float | None] = {}
     if eval_data and state.step == 0:

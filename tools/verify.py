@@ -16,18 +16,15 @@ from packtune.data.stages import standard_stages
 from packtune.data.tokenizer import load_tokenizer
 from packtune.launch import friendly_errors, keep_freed_memory
 from packtune.model.cost import scheduling_cost
-from packtune.model.decoder import Decoder, compile_layers
+from packtune.model.decoder import compile_layers
 from packtune.model.spec import read_spec
 from packtune.model.weights import empty_decoder, init_weights, load_weights
-from packtune.packing.step import Step, pack_step
-from packtune.packing.steps import StepRows, count_steps
+from packtune.packing.step import pack_step
+from packtune.packing.steps import Batch, StepRows, count_steps
 from packtune.training.gradients import backward, squared_norm
-from packtune.training.runtime import require_known_tokens, start_runtime
+from packtune.training.runtime import Runtime, require_known_tokens, start_runtime
 from packtune.training.state import RunState
 from packtune.training.world import World, local_device
-
-# The most that rounding explains, as a share of the padded loss and of the padded gradient's norm.
-LIMITS = {torch.float32: (1e-4, 1e-3), torch.bfloat16: (1e-2, 1e-1)}
 
 
 class Result(NamedTuple):
@@ -36,35 +33,56 @@ class Result(NamedTuple):
     seconds: float
 
 
-def compute(model: Decoder, step: Step, device: torch.device) -> Result:
-    backward(model(step.packs[0].to(device))).item()  # Warm up, so that compiling is not timed.
+class Gaps(NamedTuple):
+    """Differences from a reference, as shares of its loss and of its gradient's norm."""
+
+    loss: float
+    gradients: float
+
+    def within(self, limits: "Gaps") -> bool:
+        return self.loss <= limits.loss and self.gradients <= limits.gradients
+
+
+LIMITS = {torch.float32: Gaps(1e-4, 1e-3), torch.bfloat16: Gaps(1e-2, 1e-1)}
+
+
+def compute(cfg: Config, batch: Batch, runtime: Runtime, device: torch.device, packing: bool) -> Result:
+    """One step's passes through a newly loaded model."""
+    spec = read_spec(cfg.model.path)
+    model = empty_decoder(spec, runtime.dtype).to_empty(device=device)
+    model.checkpoint_layers = spec.layers if cfg.train.activation_checkpointing else 0
+    if cfg.model.init == "random":
+        init_weights(model, cfg.train.seed)
+    else:
+        load_weights(model, cfg.model.path)
+    if runtime.compile:
+        compile_layers(model)
+    layout = replace(cfg.batch, packing=packing, pack_tokens=runtime.pack_tokens)
+    step = pack_step(batch, layout, scheduling_cost(spec))
+
+    backward(model(step.packs[-1].to(device))).item()  # Warm up, so that compiling is not timed.
     model.zero_grad()
     started = time.perf_counter()
     losses = [backward(model(pack.to(device)) / step.loss_tokens) for pack in step.packs]
     loss = torch.stack(losses).sum().item()
     seconds = time.perf_counter() - started
     gradients = [weight.grad.cpu() for weight in model.parameters() if weight.grad is not None]
-    model.zero_grad()
+    print(
+        f"{'Packed' if packing else 'Padded'}, {runtime.precision}: loss {loss:.6f}, "
+        f"gradient norm {squared_norm(gradients).sqrt():.6f}, "
+        f"{step.computed_tokens:,} tokens computed, {step.valid_tokens / seconds:,.0f} valid tokens/s",
+        flush=True,
+    )
     return Result(loss, gradients, seconds)
 
 
-def describe(name: str, step: Step, result: Result) -> str:
-    return (
-        f"{name}: loss {result.loss:.6f}, gradient norm {squared_norm(result.gradients).sqrt():.6f}, "
-        f"{step.computed_tokens:,} tokens computed, {step.valid_tokens / result.seconds:,.0f} valid tokens/s"
-    )
-
-
-def compare(packed: Result, padded: Result, dtype: torch.dtype) -> bool:
-    pairs = zip(packed.gradients, padded.gradients, strict=True)
+def measure_gaps(result: Result, reference: Result) -> Gaps:
+    pairs = zip(result.gradients, reference.gradients, strict=True)
     apart = torch.stack([squared_norm([one - other]) for one, other in pairs]).sum()
-    loss_gap = abs(packed.loss - padded.loss) / max(padded.loss, 1.0)
-    gradient_gap = float((apart / squared_norm(padded.gradients)).sqrt())
-    loss_limit, gradient_limit = LIMITS[dtype]
-    print(f"Difference in loss:      {loss_gap:.1e} (limit {loss_limit:.0e})")
-    print(f"Difference in gradients: {gradient_gap:.1e} (limit {gradient_limit:.0e})")
-    print(f"Speed-up:                {padded.seconds / packed.seconds:.2f}x")
-    return loss_gap <= loss_limit and gradient_gap <= gradient_limit
+    return Gaps(
+        abs(result.loss - reference.loss) / max(reference.loss, 1.0),
+        float((apart / squared_norm(reference.gradients)).sqrt()),
+    )
 
 
 def verify(cfg: Config) -> bool:
@@ -76,26 +94,21 @@ def verify(cfg: Config) -> bool:
     cfg.batch.packing = True
     steps = cfg.train.steps or count_steps(data, cfg.batch, cfg.train.epochs)
     runtime = start_runtime(cfg, spec, data, RunState(steps=steps), world)
-    cfg.batch.pack_tokens = runtime.pack_tokens
-
-    model = empty_decoder(spec, runtime.dtype).to_empty(device=world.device)
-    model.checkpoint_layers = spec.layers if cfg.train.activation_checkpointing else 0
-    if cfg.model.init == "random":
-        init_weights(model, cfg.train.seed)
-    else:
-        load_weights(model, cfg.model.path)
 
     batch = next(StepRows(data, cfg.batch))
-    step = pack_step(batch, replace(cfg.batch, packing=False))
-    print(f"The first step has {step.rows:,} rows and {step.valid_tokens:,} tokens.", flush=True)
-    padded = compute(model, step, world.device)
-    print(describe("Padded", step, padded), flush=True)
-    if runtime.compile:  # Only now, so that the reference checks the compiler too.
-        compile_layers(model)
-    step = pack_step(batch, cfg.batch, scheduling_cost(spec))
-    packed = compute(model, step, world.device)
-    print(describe("Packed", step, packed))
-    return compare(packed, padded, runtime.dtype)
+    plain = replace(runtime, compile=False)  # So the reference checks the compiler too.
+    padded = compute(cfg, batch, plain, world.device, packing=False)
+    packed = compute(cfg, batch, runtime, world.device, packing=True)
+    gaps, limits = measure_gaps(packed, padded), LIMITS[runtime.dtype]
+    if runtime.dtype != torch.float32 and not gaps.within(limits):
+        # How much bf16 rounds depends on the model and the data, so measure it before blaming packing.
+        precise = replace(plain, dtype=torch.float32, pack_tokens=runtime.pack_tokens // 2 + 1)
+        rounding = measure_gaps(padded, compute(cfg, batch, precise, world.device, packing=False))
+        limits = Gaps(max(limits.loss, 2 * rounding.loss), max(limits.gradients, 2 * rounding.gradients))
+    print(f"Difference in loss:      {gaps.loss:.1e} (limit {limits.loss:.1e})")
+    print(f"Difference in gradients: {gaps.gradients:.1e} (limit {limits.gradients:.1e})")
+    print(f"Speed-up:                {padded.seconds / packed.seconds:.2f}x")
+    return gaps.within(limits)
 
 
 def main() -> None:

@@ -174,3 +174,10 @@ def test_a_step_that_is_not_finite_stops_before_the_update(settings, chats, tmp_
     assert len(read_metrics(tmp_path)) == 1
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-000001"]
     assert not (tmp_path / "model").exists()
+
+
+def test_an_eval_loss_that_is_not_finite_is_null(settings, tmp_path):
+    broken = "from packtune.training import evaluation; evaluation.evaluate = lambda *_: float('inf')"
+    succeed(*settings, "train.steps=1", f"output_dir={tmp_path}", before=broken)
+    (line,) = read_metrics(tmp_path)
+    assert line["initial_eval_loss"] is None and line["eval_loss"] is None

@@ -24,6 +24,10 @@ class Runtime:
     compile: bool
     reduce_once: bool
 
+    @property
+    def precision(self) -> str:
+        return "bf16" if self.dtype == torch.bfloat16 else "fp32"
+
 
 def require_known_tokens(spec: DecoderSpec, datasets: Iterable[Dataset | None]) -> None:
     largest = max(data.max_token_id for data in datasets if data)
@@ -75,9 +79,8 @@ def _memory_per_rank(device: torch.device) -> int:
 
 def _describe(runtime: Runtime, packing: bool, world: World) -> str:
     ranks = f"{world.size} ranks on " if world.size > 1 else ""
-    precision = "bf16" if runtime.dtype == torch.bfloat16 else "fp32"
     attention = attention_backend(world.device, runtime.dtype) if packing else "padded, dense-mask"
     return (
-        f"Using {ranks}{device_name(world.device)}, {precision}, {attention} attention, "
+        f"Using {ranks}{device_name(world.device)}, {runtime.precision}, {attention} attention, "
         f"packs of up to {runtime.pack_tokens:,} tokens, {'compiled' if runtime.compile else 'not compiled'}."
     )
