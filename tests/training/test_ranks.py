@@ -130,14 +130,8 @@ def test_nodes_that_do_not_share_the_folder_all_say_so(settings, tmp_path):
 
 
 def test_ctrl_c_under_nproc_saves_and_exits(settings, tmp_path):
-    command = [
-        sys.executable,
-        RECIPE,
-        "--nproc=2",
-        *settings,
-        "train.steps=1000000",
-        f"output_dir={tmp_path}",
-    ]
+    endless = ["train.steps=1000000", "train.compile=false", f"output_dir={tmp_path}"]
+    command = [sys.executable, RECIPE, "--nproc=2", *settings, *endless]
     env = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
     launcher = subprocess.Popen(command, env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     while launcher.poll() is None and not (tmp_path / "metrics.jsonl").exists():
