@@ -23,7 +23,7 @@ class Tensors:
     def to(self, device: torch.device | str) -> Self:
         return self._map(lambda tensor: tensor.to(device, non_blocking=True))
 
-    def pin_memory(self, device: torch.device | None = None) -> Self:
+    def pin_memory(self) -> Self:
         return self._map(Tensor.pin_memory)
 
     def _map(self, move: Callable[[Tensor], Tensor]) -> Self:

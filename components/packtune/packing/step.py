@@ -1,7 +1,7 @@
 """From one step's rows to one rank's packs, with the counts of the whole step."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 
 import numpy as np
@@ -36,6 +36,10 @@ class Step:
     @property
     def computed_tokens(self) -> int:
         return sum(end - first for first, end in self.spans)
+
+    def pin_memory(self) -> "Step":
+        """What torchdata's PinMemory node calls."""
+        return replace(self, packs=[each.pin_memory() for each in self.packs])
 
 
 def pack_step(batch: Batch, cfg: BatchConfig, cost: Cost = Cost(), rank: int = 0, ranks: int = 1) -> Step:
