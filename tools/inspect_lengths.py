@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice, pairwise
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -17,12 +17,12 @@ from packtune.config import Config
 from packtune.config_file import load_config
 from packtune.data.blend import take_rows
 from packtune.data.dataset import Dataset
-from packtune.data.ledger import Ledger, Tally, find_faults
+from packtune.data.ledger import Ledger, find_faults
 from packtune.data.load import open_ledgers
 from packtune.data.report import format_ledger, printable
 from packtune.data.rows import Row, Sample
 from packtune.data.stages import standard_stages
-from packtune.data.store import TokenStore
+from packtune.data.store import Tally
 from packtune.data.tokenizer import Tokenizer, load_tokenizer
 from packtune.errors import UserError
 from packtune.launch import friendly_errors
@@ -38,7 +38,8 @@ def main() -> None:
     args = parse_arguments()
     cfg = make_config(args)
     tokenizer = load_tokenizer(cfg.tokenizer)
-    cfg.data.max_length = cfg.data.max_length or context_length(cfg.model.path)
+    context, vocab_size = model_limits(cfg.model.path)
+    cfg.data.max_length = cfg.data.max_length or context
     train, *evaluation = ledgers = open_ledgers(cfg.data, standard_stages(cfg.data, tokenizer))
 
     if args.json:
@@ -48,13 +49,17 @@ def main() -> None:
         for ledger in ledgers:
             print(format_ledger(ledger, listed=None, bins=12))
             print_limits(ledger.total, cfg.data.max_length)
+            if context and any(account.rows.longest_sample > context for account in ledger.accounts):
+                print(f"Some kept rows are longer than the model's context of {context:,} tokens.")
         print_padding(train, cfg.batch.size or DEFAULT_ROWS)
         print_rows(train, args.show, tokenizer)
     if args.plot:
         plot(train.total, cfg.data.max_length, args.plot)
-    if faults := [
-        f"{ledger.setting}: {fault}" for ledger in ledgers for fault in find_faults(ledger, cfg.data)
-    ]:
+    faults = [f"{ledger.setting}: {fault}" for ledger in ledgers for fault in find_faults(ledger, cfg.data)]
+    largest = max(account.rows.max_token_id for ledger in ledgers for account in ledger.accounts)
+    if vocab_size and largest >= vocab_size:
+        faults.append(f"The model knows {vocab_size} tokens, not token id {largest}. Use its own tokenizer.")
+    if faults:
         sys.stdout.flush()
         raise UserError(printable("\n".join(["A run would refuse this data.", *faults])))
 
@@ -91,21 +96,23 @@ def make_config(args: argparse.Namespace) -> Config:
     return load_config(Config, args.config, settings + overrides)
 
 
-def context_length(model: str) -> int | None:
-    """The limit that a run would use. A model that packtune cannot train may still state one."""
+def model_limits(model: str) -> tuple[int | None, int | None]:
+    """The context and vocabulary that a run would use. A model that packtune cannot train may state them."""
     with suppress(UserError):
-        return read_spec(model).context_length
+        spec = read_spec(model)
+        return spec.context_length, spec.vocab_size
     with suppress(UserError):
         config = read_config(model)
-        return cast(int | None, (config.get("text_config") or config).get("max_position_embeddings"))
-    return None
+        config = config.get("text_config") or config
+        return config.get("max_position_embeddings"), config.get("vocab_size")
+    return None, None
 
 
 def kept_rows(ledger: Ledger) -> Iterator[tuple[int, Row]]:
     """Each kept row, with its number among all the rows read."""
     before = 0
     for account in ledger.accounts:
-        store = cast(TokenStore, account.rows)
+        store = account.rows
         yield from ((before + store.number(row), store[row]) for row in range(len(store)))
         before += store.tally.rows
 

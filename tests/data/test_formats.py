@@ -5,6 +5,7 @@ import json
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
 from packtune.data.columns import SYNONYMS, column_map
 from packtune.data.config import Source
 from packtune.data.formats import to_content
@@ -98,6 +99,11 @@ def test_the_sources_system_prompt_is_for_rows_that_have_none():
     assert content({**QA, "system": "Own"}, system_prompt="Be brief").system == "Own"
     for messages, prompt in [([ASK, REPLY], "Be brief"), ([SYSTEM, ASK, REPLY], "Other")]:
         assert content({"messages": messages}, system_prompt=prompt) == Chat([SYSTEM, ASK, REPLY])
+
+
+def test_a_system_prompt_that_is_not_unicode_is_refused():
+    with pytest.raises(UserError, match="`system_prompt` is not valid UTF-8"):
+        content(QA, system_prompt="caf\udce9")
 
 
 def test_only_pairs_can_do_without_the_template():
@@ -220,6 +226,8 @@ def test_ready_tokens_get_nothing_added(more, ids, trained):
         ({"input_ids": [[5, 6]]}, "flat list"),
         ({"input_ids": [5, 6.5]}, "whole numbers"),
         ({"messages": []}, "no messages"),
+        ({"version": 1, "data": [QA, QA]}, "wrapped in an object, under 'data'"),
+        ({"turns": [{"role": "user", "text": "Why?"}]}, "match no known shape"),
         ({"messages": [SYSTEM, ASK, REPLY], "system": "Other"}, "differs"),
         ({**QA, "answer": None}, "the answer has no value"),
         ({**QA, "question": None}, "the prompt has no value"),

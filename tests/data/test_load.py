@@ -13,7 +13,7 @@ import pytest
 import tiny
 from tokenizers import Tokenizer
 
-from packtune.data import cache, stages
+from packtune.data import cache, stages, store
 from packtune.data.config import DataConfig, TokenizerConfig
 from packtune.data.load import load_data, open_ledgers
 from packtune.data.stages import standard_stages
@@ -48,7 +48,7 @@ def load(tiny_model):
 def reads(monkeypatch):
     """The names of the files that were parsed."""
     names, read_rows = [], cache.read_rows
-    monkeypatch.setattr(cache, "read_rows", lambda file, s: names.append(file.name) or read_rows(file, s))
+    monkeypatch.setattr(cache, "read_rows", lambda file, *s: names.append(file.name) or read_rows(file, *s))
     return names
 
 
@@ -273,6 +273,36 @@ def test_a_damaged_entry_is_rebuilt(load, reads, part):
         damage()
         assert len(load("a.jsonl")[0]) == 2 and file.read_bytes() == whole
     assert len(reads) == 4
+
+
+def test_a_large_part_is_hashed_again_only_once_it_has_been_touched(load, reads, monkeypatch):
+    monkeypatch.setattr(store, "ALWAYS_HASHED", -1)
+    fingerprint = load(write("a.jsonl", [GOOD, EMPTY]))[0].fingerprint
+    hashed, hash_file = [], store.hash_file
+    monkeypatch.setattr(store, "hash_file", lambda file: hashed.append(file.name) or hash_file(file))
+    load("a.jsonl")
+    assert not hashed
+
+    file = entries("index-cache")[0] / "tokens.bin"
+    whole, status = file.read_bytes(), file.stat()
+    while file.stat().st_ctime_ns == status.st_ctime_ns:  # the file system's clock may be coarse
+        file.touch()
+    load("a.jsonl")
+    assert hashed == ["tokens.bin"] and len(reads) == 1
+    file.write_bytes(b"\x07" + whole[1:])
+    os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert load("a.jsonl")[0].fingerprint == fingerprint and file.read_bytes() == whole
+
+
+def test_the_ledger_names_the_columns_left_unread_and_the_files_of_a_folder(load, capsys):
+    write("data/a.jsonl", [GOOD, {**GOOD, "schema": "CREATE TABLE", "id": 1, "Body": "a"}])
+    write("data/notes.md", ["To do"])
+    for _ in ("built", "cached"):
+        load({"path": "data"})
+        ledger = capsys.readouterr().out
+        assert "files of data: a.jsonl, notes.md\n" in ledger and "not read: Body, id, schema\n" in ledger
+    load({"path": "data/a.jsonl", "columns": {"context": "body"}})
+    assert "not read: id, schema\n" in (ledger := capsys.readouterr().out) and "files of" not in ledger
 
 
 def test_a_cache_dir_inside_the_data_is_not_data(load, reads):

@@ -16,6 +16,7 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+
 from packtune.data import records
 from packtune.data.config import Source
 from packtune.data.read import find_files, read_rows

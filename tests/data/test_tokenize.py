@@ -22,8 +22,9 @@ from templates import (
 from tokenizers import AddedToken, processors
 
 from packtune.data import encoder
+from packtune.data.encoder import BREAK
 from packtune.data.filters import filter_empty_labels
-from packtune.data.rows import INVALID, NOTHING_TO_LEARN, Chat, Location, Pair, Row, Sample, Text
+from packtune.data.rows import INVALID, NOTHING_TO_LEARN, Chat, Location, Pair, Row, Text
 from packtune.data.tokenize import tokenize
 from packtune.errors import UserError
 
@@ -100,7 +101,14 @@ def test_the_stop_token_may_follow_another_closing_token(stock):
 
 @pytest.mark.parametrize(
     "content",
-    [TWO_TURNS, Text("a"), Text("<s>a"), Pair("<s>a", " b", None, False), Pair("a", " b", None, False)],
+    [
+        TWO_TURNS,
+        Text("a"),
+        Text("<s>a"),
+        Text("<s><s>a"),
+        Pair("<s>a", " b", None, False),
+        Pair("a", " b", None, False),
+    ],
 )
 def test_there_is_exactly_one_bos(stock, content):
     tokenizer = stock("gemma3", adds_bos)
@@ -110,7 +118,7 @@ def test_there_is_exactly_one_bos(stock, content):
 
 def test_text_is_all_trained_with_one_eos_and_no_bos_unless_the_tokenizer_adds_it(stock):
     tokenizer = stock(None)
-    for text in ("a cat", "a cat</s>"):
+    for text in ("a cat", "a cat</s>", "a cat</s></s>\n"):
         [sample] = run(tokenizer, Text(text)).samples
         assert sample.input_ids.tolist() == [*tokenizer.encode("a cat"), tokenizer.eos_id]
         assert sample.trained.tolist() == [False] + [True] * (len(sample.trained) - 1)
@@ -122,6 +130,21 @@ def test_a_document_quotes_markers_unless_it_opens_with_one(chatml):
     assert chatml.decode(quoting.input_ids) == "a <|im_end|> cat<|im_end|>"
     rendered = "<|im_start|>user\na<|im_end|>\n<|im_start|>assistant\nb<|im_end|>"
     assert run(chatml, Text(rendered)).samples[0].input_ids.tolist() == chatml.encode(rendered)
+
+
+@pytest.mark.parametrize("opening", ["</s>", "<end_of_turn>", "<unk>"])
+def test_a_document_that_opens_with_a_token_that_opens_nothing_is_text(stock, opening):
+    tokenizer = stock("gemma3", unk_token="<unk>")
+    [sample] = run(tokenizer, Text(f"{opening} is not <start_of_turn>")).samples
+    assert tokenizer.decode(sample.input_ids) == f"{opening} is not <start_of_turn></s>"
+    assert not set(sample.input_ids[:-1]) & set(tokenizer.encode(f"{opening}<start_of_turn>"))
+
+
+def test_an_untemplated_answer_has_one_stop_token_at_its_end(stock):
+    tokenizer = stock("gemma3", adds_bos)
+    assert trained_texts(tokenizer, Pair("a\n", "b<end_of_turn>", None, False)) == ["b</s>"]
+    [(_, answer)] = answers(run(tokenizer, Pair("<s>a\n", "b </s> c", None, False)))
+    assert tokenizer.decode(answer) == "b </s> c</s>" and answer.count(tokenizer.eos_id) == 1
 
 
 @pytest.mark.parametrize(
@@ -358,20 +381,19 @@ def test_train_on_all_does_not_train_the_start_that_samples_share_twice(stock):
     assert trained.count("RULES") == trained.count("a bird") == trained.count("a tree") == 1
 
 
-def test_ready_ids_get_nothing_added_and_a_bad_row_spares_the_others(chatml):
-    ready = tiny.sample([5, 10**6, 7])
-    dropped = Row(Location("f", 0)).drop(INVALID, "broken")
-    contents = [
-        ready,
-        Sample(np.array([1, -1], np.int32), ready.trained[:2]),
-        Text("\ud800"),
-        Pair("a", "\ud800"),
-        Pair("a", "b"),
-    ]
-    out = tokenize([dropped] + [Row(Location("f", n), content) for n, content in enumerate(contents)], chatml)
+def test_ready_ids_get_nothing_added_and_must_be_the_models(tmp_path):
+    (write(tmp_path, None) / "config.json").write_text('{"vocab_size": 9000}')  # more than the tokenizer's
+    ready, dropped = tiny.sample([5, 8999, 7]), Row(Location("f", 0)).drop(INVALID, "broken")
+    contents = [ready, tiny.sample([5, 9000]), Pair("a", "b")]
+    out = tokenize([dropped] + [Row(Location("f", n), c) for n, c in enumerate(contents)], load(tmp_path))
     assert out[0] is dropped and out[1].samples[0] is ready
-    assert [row.dropped for row in out[1:]] == [None, INVALID, INVALID, INVALID, None]
-    assert "negative" in out[2].cause and "surrogate" in out[3].cause
+    assert [row.dropped for row in out[1:]] == [None, INVALID, None] and "token id 9000" in out[2].cause
+
+
+@pytest.mark.parametrize("text", [f"x {BREAK} y", f"8{BREAK}{BREAK}<|im_end|>.", f"<{BREAK}think>"])
+def test_text_that_holds_the_digits_that_quote_markers_keeps_them(chatml, text):
+    for content in (Pair(text, text), Pair("a\n", text, None, False), Text(f"<s>{text}")):
+        assert trained_texts(chatml, content) == [f"{text}<|im_end|>"]
 
 
 def test_a_long_chat_is_tokenized_once_not_once_for_each_answer(chatml, monkeypatch):

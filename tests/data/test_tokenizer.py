@@ -36,6 +36,8 @@ PIECES = [
     "🙂",
     "中文",
     "\xa0",
+    "\u2028",
+    "\u0663",
 ]
 TEXT = st.lists(st.sampled_from(PIECES), max_size=25).map("".join)
 
@@ -236,7 +238,6 @@ def test_the_shipped_template_ends_turns_with_eos_where_there_is_no_im_end(tmp_p
         ("tokenizer.json", "{", {}, "tokenizer.json is not a tokenizer"),
         ("tokenizer_config.json", "{,}", {}, "tokenizer_config.json is not a JSON object"),
         ("tokenizer_config.json", None, {}, "Add eos_token"),
-        ("other", "", {"date": "today"}, "tokenizer.date"),
         ("other", "", {"chat_template": "missing.jinja"}, "missing.jinja.*No such file"),
         ("bad.model", "not a model", {}, "bad.model is no SentencePiece model"),
     ],

@@ -95,6 +95,15 @@ def test_every_dropped_row_is_listed_and_none_kept_is_refused(tool):
     assert all(f"split=train.jsonl:{line}: " in output for line in range(1, 31))
 
 
+def test_what_is_beyond_the_model_is_told(tool):
+    _, output, _ = tool("a.jsonl", "--tokenizer", "model", "data.max_length=99999", *LENIENT)
+    assert "longer than the model's context" in output
+    config = json.loads(Path("model/config.json").read_text())
+    Path("model/config.json").write_text(json.dumps(config | {"vocab_size": 8}))
+    status, output, errors = tool("a.jsonl", "--tokenizer", "model", *LENIENT)
+    assert status == 1 and "The model knows 8 tokens" in errors and "model's context" not in output
+
+
 def test_a_config_brings_its_settings_and_its_evaluation_data(tool):
     Path("b.jsonl").write_text(
         json.dumps(ROWS[4]) + "\n" + json.dumps({"prompt": "a", "completion": "red " * 99})

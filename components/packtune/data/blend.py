@@ -70,15 +70,8 @@ def blend(weights: Sequence[float], start: int, stop: int, take: Callable[[int, 
 
 def count_draws(weights: Sequence[float], draws: int) -> list[int]:
     """How many of the first `draws` draws of the blend each source gets."""
-
-    def count(group: _Group, draws: int) -> dict[int, int]:
-        if group.pair is None:
-            return {group.source: draws}
-        light, heavy = group.pair
-        taken = int(_share(np.array(draws), light, group))
-        return count(light, taken) | count(heavy, draws - taken)
-
-    return [taken for _, taken in sorted(count(_pair_up(weights), draws).items())]
+    sources = blend(weights, 0, draws, lambda source, start, stop: np.full(stop - start, source))
+    return [int(count) for count in np.bincount(sources, minlength=len(weights))]
 
 
 def count_held_out(sizes: Sequence[int], share: float, weighted: bool) -> list[int]:

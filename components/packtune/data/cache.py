@@ -19,7 +19,7 @@ from packtune.data.describe import hash_data_package, hash_file, hash_value
 from packtune.data.read import find_files, read_rows
 from packtune.data.rows import Row, Stage
 from packtune.data.stages import chunk_rows, run_stages
-from packtune.data.store import FORMAT, TokenStore, open_store, write_store
+from packtune.data.store import FORMAT, TokenStore, open_store, stamp, write_store
 from packtune.errors import UserError
 from packtune.shipped import ROOT
 
@@ -37,7 +37,7 @@ def cached_store(
     """The rows of `source` after `stages`, which `described` describes. Of many callers, one builds them."""
     files = data_files(source)
     names = [str(file) for file in files]
-    stamps = _stamps(files)
+    stamps = list(map(stamp, files))
     description = {
         "format": FORMAT,
         "code": hash_data_package(),
@@ -60,9 +60,10 @@ def cached_store(
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir()
         (draft / "description.json").write_text(json.dumps(description, indent=2))
-        chunks = _with_progress(chunk_rows(row for f in files for row in read_rows(f, source)), files)
-        summary = write_store(draft, run_stages(chunks, stages), names)
-        if _stamps(files) != stamps:
+        unread: set[str] = set()
+        chunks = chunk_rows(row for file in files for row in read_rows(file, source, unread))
+        summary = write_store(draft, run_stages(_with_progress(chunks, files), stages), names, unread)
+        if list(map(stamp, files)) != stamps:
             raise UserError(f"{source.path} changed while it was read. Start again when it is complete.")
         shutil.rmtree(entry, ignore_errors=True)
         return TokenStore(draft.rename(entry), names, summary)
@@ -73,10 +74,6 @@ def cached_store(
     finally:
         shutil.rmtree(draft, ignore_errors=True)
         lock.release()
-
-
-def _stamps(files: list[Path]) -> list[tuple[int, int]]:
-    return [(status.st_size, status.st_mtime_ns) for status in map(Path.stat, files)]
 
 
 def _hash_data(file: Path) -> str:

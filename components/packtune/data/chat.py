@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -23,9 +23,8 @@ from packtune.data.template import (
 
 _HERE = "HERE" + BREAK[::-1]  # marks a place in a render
 
-# All that decides what a template leaves out: per message, its role, whether it has text, whether it has
-# reasoning, and its number of calls.
-Shape = tuple[tuple[str, bool, bool, int], ...]
+# All that decides what a template leaves out of a message: role, text or none, reasoning or none, calls.
+Outline = tuple[str, bool, bool, int]
 
 
 class Answer(NamedTuple):
@@ -37,10 +36,9 @@ class Answer(NamedTuple):
 
 
 class ChatSplitter:
-    def __init__(self, template: ChatTemplate, habits: Habits, encoder: Encoder, eos: str) -> None:
-        self._template, self._habits, self._encoder = template, habits, encoder
+    def __init__(self, template: ChatTemplate, habits: Habits, encoder: Encoder, stops: Sequence[str]):
+        self._template, self._habits, self._encoder, self._stops = template, habits, encoder, stops
         self._stop = any_of({habits.answer_stop, habits.call_stop})
-        self._typed_stops = (habits.answer_stop, habits.call_stop, eos)
         self._left_out = lru_cache(4096)(self._find_left_out)
 
     def split(self, chat: Chat, train_on: TrainOn) -> list[Answer]:
@@ -53,15 +51,7 @@ class ChatSplitter:
         turns = turns if train_on == "all" else [i for i in turns if _teaches(messages[i])]
         if not turns:
             return []
-        shape = tuple(
-            (
-                m["role"],
-                bool(m["content"].strip()),
-                bool(m.get("reasoning_content")),
-                len(m.get("tool_calls", ())),
-            )
-            for m in messages[: turns[-1] + 1]
-        )
+        shape = tuple(map(_outline, messages[: turns[-1] + 1]))
         if lost := self._left_out(shape, tuple(turns), len(tools or ())):
             raise Unfit(f"the chat template leaves out {lost}")
         try:
@@ -73,9 +63,7 @@ class ChatSplitter:
         """The message with its markers quoted, in the form that this template takes."""
         if message["role"] != "assistant":
             return self._encoder.quote(message)  # type: ignore[no-any-return]
-        content = message["content"]
-        while stop := next(filter(content.rstrip().endswith, self._typed_stops), None):
-            content = content.rstrip().removesuffix(stop)
+        content = strip_stops(message["content"], self._stops)
         quoted: Message = self._encoder.quote({**message, "content": content})
         for tag in (THINK, END_THINK):  # in an answer they mark its reasoning
             quoted["content"] = quoted["content"].replace(tag[0] + BREAK + tag[1:], tag)
@@ -142,7 +130,7 @@ class ChatSplitter:
         stop = self._habits.call_stop if answer.get("tool_calls") else self._habits.answer_stop
         return text + stop, stop
 
-    def _find_left_out(self, shape: Shape, turns: tuple[int, ...], tool_count: int) -> str:
+    def _find_left_out(self, shape: tuple[Outline, ...], turns: tuple[int, ...], tool_count: int) -> str:
         """Name the first part that the template drops from chats of this shape.
 
         Every part is replaced by a label, since real text may be escaped, or be found elsewhere by chance.
@@ -158,7 +146,8 @@ class ChatSplitter:
                 message["name"] = "tool"
             if has_reasoning:
                 message["reasoning_content"] = f"THOUGHT_{i}_"
-                parts += [(i, f"THOUGHT_{i}_", f"the reasoning of message {i + 1}")] * (i in turns)
+                if i in turns:
+                    parts.append((i, f"THOUGHT_{i}_", f"the reasoning of message {i + 1}"))
             for n in range(call_count):
                 message.setdefault("tool_calls", []).append(made_up_call("tool", {"key": f"CALL_{i}_{n}_"}))
                 parts.append((i, f"CALL_{i}_{n}_", f"tool call {n + 1} of message {i + 1}"))
@@ -171,6 +160,18 @@ class ChatSplitter:
                     lost.append(name)
             previous = turn
         return " and ".join(list(dict.fromkeys(lost))[:3])
+
+
+def strip_stops(text: str, stops: Sequence[str]) -> str:
+    """`text` without the stop tokens that are typed at its end."""
+    while stop := next(filter(text.rstrip().endswith, stops), None):
+        text = text.rstrip().removesuffix(stop)
+    return text
+
+
+def _outline(message: Message) -> Outline:
+    has_text, has_reasoning = bool(message["content"].strip()), bool(message.get("reasoning_content"))
+    return message["role"], has_text, has_reasoning, len(message.get("tool_calls", ()))
 
 
 def _teaches(answer: Message) -> bool:

@@ -88,6 +88,10 @@ def shape_of(names: Collection[str]) -> str | None:
     return "text" if "text" in names else None
 
 
+def shape_of_columns(columns: Collection[str], mapping: ColumnMap) -> str | None:
+    return shape_of(dict(name_columns(tuple(columns), mapping)))
+
+
 def unknown_shape(columns: Collection[str]) -> str:
     return (
         f"the columns {[column[:40] for column in columns][:30]} match no known shape: messages (OpenAI), "

@@ -3,8 +3,9 @@
 import difflib
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from datetime import datetime
 from typing import Any, Literal, get_args
 
 from packtune.errors import UserError
@@ -18,6 +19,12 @@ class TokenizerConfig:
     path: str | None = None  # hub id, folder or SentencePiece .model file; the run fills in model.path
     chat_template: str | None = None  # a Jinja file, or "chatml" for the one that ships
     date: str = "2026-01-01"  # what a template that reads the clock is told
+
+    def __post_init__(self) -> None:
+        try:
+            datetime.fromisoformat(self.date)
+        except ValueError:
+            raise UserError(f"tokenizer.date must be a date such as 2026-01-01, not {self.date!r}.") from None
 
 
 @dataclass
@@ -67,20 +74,6 @@ class DataConfig:
         return _parse_sources(self.eval, "data.eval")
 
 
-# For each key of a source: what it must be, and the test of that.
-_SOURCE_KEYS: dict[str, tuple[str, Callable[[Any], bool]]] = {
-    "path": ("a path or glob", lambda v: isinstance(v, str | os.PathLike) and v != ""),
-    "weight": ("a number above 0", lambda v: v is None or (type(v) in (int, float) and 0 < v < math.inf)),
-    "columns": (
-        "a mapping such as {prompt: my_column}",
-        lambda v: isinstance(v, Mapping) and all(isinstance(name, str) for name in (*v, *v.values())),
-    ),
-    "system_prompt": ("text", lambda v: isinstance(v, str | None)),
-    "use_template": ("true or false", lambda v: isinstance(v, bool)),
-    "split_text": ("file, line or paragraph", lambda v: v in get_args(SplitText)),
-}
-
-
 def _parse_sources(value: Any, setting: str) -> list[Source]:
     if value is None:
         return []
@@ -90,17 +83,19 @@ def _parse_sources(value: Any, setting: str) -> list[Source]:
 
 
 def _parse_source(entry: Any, setting: str) -> Source:
+    """Check an entry's keys and ranges. `load_config` has checked the types."""
     if isinstance(entry, Source):
         entry = vars(entry)
-    keys = dict(entry) if isinstance(entry, Mapping) else {"path": entry}
-    for key, value in keys.items():
-        if key not in _SOURCE_KEYS:
-            nearest = difflib.get_close_matches(str(key), _SOURCE_KEYS, n=1, cutoff=0)[0]
-            known = ", ".join(_SOURCE_KEYS)
-            raise UserError(f"{setting} has no key {key!r}. Did you mean {nearest}? The keys are {known}.")
-        expected, fits = _SOURCE_KEYS[key]
-        if not fits(value):
-            raise UserError(f"{setting}: {key} must be {expected}, not {value!r}.")
-    if "path" not in keys:
-        raise UserError(f"{setting} needs a path, as in {{path: my.jsonl, weight: 2}}.")
-    return replace(Source(**keys), path=os.fspath(keys["path"]), columns=dict(keys.get("columns", {})))
+    given = dict(entry) if isinstance(entry, Mapping) else {"path": entry}
+    known = [key.name for key in fields(Source)]
+    if unknown := [str(key) for key in given if key not in known]:
+        [nearest] = difflib.get_close_matches(unknown[0], known, n=1, cutoff=0)
+        raise UserError(f"{setting} has no key {unknown[0]!r}. Did you mean {nearest}? The keys are {known}.")
+    if not isinstance(path := given.pop("path", None), str | os.PathLike) or not path:
+        raise UserError(f"{setting} needs a path or glob, as in {{path: my.jsonl, weight: 2}}.")
+    source = Source(os.fspath(path), **given)
+    if source.weight is not None and not 0 < source.weight < math.inf:
+        raise UserError(f"{setting}: weight must be a number above 0, not {source.weight}.")
+    if source.split_text not in get_args(SplitText):
+        raise UserError(f"{setting}: split_text must be file, line or paragraph, not {source.split_text!r}.")
+    return source

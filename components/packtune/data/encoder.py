@@ -29,6 +29,11 @@ def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile(f"({'|'.join(map(re.escape, sorted(texts, key=len, reverse=True))) or '(?!)'})")
 
 
+def keep_breaks(text: str) -> str:
+    """Break each BREAK that `text` really holds, so that the normalizer leaves it standing."""
+    return text.replace(BREAK, BREAK[0] + BREAK + BREAK[1:])
+
+
 class Encoder:
     """Safe to call from several threads. `markers` can be quoted; `written` are the frequent ones."""
 
@@ -51,6 +56,7 @@ class Encoder:
     def quote(self, value: Any) -> Any:
         """A copy of a JSON value in which every marker will be tokenized as ordinary text."""
         if isinstance(value, str):
+            value = keep_breaks(value)
             while self.markers.search(value):  # again, in case markers overlap
                 value = self.markers.sub(lambda found: found[0][0] + BREAK + found[0][1:], value)
         elif isinstance(value, dict):

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from packtune.data.columns import ColumnMap, find_parts, name_columns, shape_of, unknown_shape
+from packtune.data.columns import ColumnMap, find_parts, shape_of, shape_of_columns, unknown_shape
 from packtune.data.config import Source
 from packtune.data.messages import Message, read_messages, read_tools
 from packtune.data.rows import Chat, Pair, Sample, Text
@@ -30,10 +30,12 @@ def to_content(record: dict[str, Any], source: Source, mapping: ColumnMap) -> Ch
     mapped = [name for name, column in mapping if column]
     chosen = shape_of(mapped) or ("pair" if "prompt" in mapped or "completion" in mapped else None)
     # Files that mix shapes leave the other shapes' columns empty, so what is filled in decides first.
-    shape = (
-        chosen or shape_of(filled) or shape_of(parts) or shape_of(dict(name_columns(tuple(record), mapping)))
-    )
+    shape = chosen or shape_of(filled) or shape_of(parts) or shape_of_columns(record, mapping)
     if shape is None:
+        for key, value in record.items():
+            first = value[0] if isinstance(value, list) and value else None
+            if isinstance(first, dict) and shape_of_columns(first, mapping) and not _is_messages(first):
+                raise UserError(f"the rows are wrapped in an object, under {key!r}; save that list alone")
         raise UserError(unknown_shape(record))
     if shape != "text" and record.get("label") is False and not chosen:
         raise UserError("`label: false` marks an unwanted answer; remove such rows, or name the `columns`")
@@ -71,7 +73,7 @@ def _talk(parts: Parts, shape: str, source: Source) -> Chat | Pair:
             "to do without it, set `columns: {images: ''}` in the source"
         )
     own_system = as_text(parts["system"], "the system prompt") if parts.get("system") else None
-    system = own_system or source.system_prompt
+    system = own_system or (source.system_prompt and as_text(source.system_prompt, "`system_prompt`"))
     tools = read_tools(parts["tools"]) if parts.get("tools") else None
     if shape == "messages":
         messages = read_messages(parts.get("messages"), "the chat")

@@ -1,72 +1,11 @@
 """The ledger: what became of every row of every source."""
 
-from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Protocol
-
-import numpy as np
-from numpy.typing import NDArray
+from dataclasses import dataclass
 
 from packtune.data.config import DataConfig, Source
-from packtune.data.dataset import RowSource
 from packtune.data.rows import INVALID, TOO_LONG, Row
-
-
-@dataclass
-class Tally:
-    """Counts of rows. `truncated`, `samples` and the tokens are those of the kept rows."""
-
-    kept: int = 0
-    dropped: Counter[str] = field(default_factory=Counter)
-    truncated: int = 0
-    samples: int = 0
-    tokens: int = 0
-    loss_tokens: int = 0
-    # A row's length is that of its longest sample. These two cover the kept and the over-long rows.
-    rows_by_length: Counter[int] = field(default_factory=Counter)
-    tokens_by_length: Counter[int] = field(default_factory=Counter)
-
-    @property
-    def rows(self) -> int:
-        return self.kept + self.dropped.total()
-
-    def count(self, row: Row) -> None:
-        lengths = [len(sample.input_ids) for sample in row.samples]
-        if lengths and row.dropped in (None, TOO_LONG):
-            self.rows_by_length[max(lengths)] += 1
-            self.tokens_by_length[max(lengths)] += sum(lengths)
-        if row.dropped:
-            self.dropped[row.dropped] += 1
-            return
-        self.kept += 1
-        self.truncated += row.truncated
-        self.samples += len(lengths)
-        self.tokens += sum(lengths)
-        self.loss_tokens += sum(int(np.count_nonzero(sample.trained[1:])) for sample in row.samples)
-
-    def __add__(self, other: "Tally") -> "Tally":
-        return Tally(**{name: value + getattr(other, name) for name, value in vars(self).items()})
-
-    def lengths(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """Each length that occurs, in rising order, and how many rows have it."""
-        table = np.array(sorted(self.rows_by_length.items()), dtype=np.int64).reshape(-1, 2)
-        return table[:, 0], table[:, 1]
-
-    def percentiles(self) -> dict[str, int]:
-        lengths, rows = self.lengths()
-        points = {"min": 0, "p50": 50, "p90": 90, "p95": 95, "p99": 99, "max": 100} if len(rows) else {}
-        reached = rows.cumsum() * 100
-        return {name: int(lengths[reached.searchsorted(p * rows.sum())]) for name, p in points.items()}
-
-
-class CountedRows(RowSource, Protocol):
-    """The kept rows of a source, with a record of the others."""
-
-    files: list[str]
-    tally: Tally
-
-    def dropped_rows(self) -> Iterator[Row]: ...
+from packtune.data.store import Tally, TokenStore
 
 
 @dataclass
@@ -74,7 +13,7 @@ class Account:
     """One source's part of the ledger."""
 
     source: Source
-    rows: CountedRows
+    rows: TokenStore
     held_out: int = 0  # of the kept rows
 
 

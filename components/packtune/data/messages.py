@@ -136,8 +136,6 @@ def _call(value: Any) -> dict[str, Any]:
         raise UserError(f"the call of {name!r} has the keys {others}; put its arguments under 'arguments'")
     what = f"the arguments of {name!r}"
     arguments = {} if not given or is_empty(function[given[0]]) else as_object(function[given[0]], what)
-    result = {
-        "type": "function",
-        "function": {"name": name, "arguments": json.loads(to_json(arguments, what))},
-    }
+    arguments = json.loads(to_json(arguments, what))  # as plain JSON, whatever types the file had
+    result = {"type": "function", "function": {"name": name, "arguments": arguments}}
     return result if is_empty(call.get("id")) else {"id": as_text(call["id"], "its tool call's id"), **result}

@@ -4,11 +4,9 @@ import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import islice
-from pathlib import Path
 from typing import Any
 
-from torchdata.nodes import BaseNode, Mapper, Unbatcher
+from torchdata.nodes import BaseNode, IterableWrapper, Mapper, Unbatcher
 
 from packtune.data.cache import data_files
 from packtune.data.config import DataConfig, Source
@@ -30,37 +28,20 @@ def stream_rows(cfg: DataConfig, stages: Sequence[Stage]) -> "KeptRows":
             "A stream reads each row once, in order. Set shuffle=False and give no weights or eval_share, "
             "or use load_data."
         )
-    chunks: BaseNode[list[Row]] = ReadChunks(sources)
+    chunks: BaseNode[list[Row]] = IterableWrapper(_Chunks(sources))
     for stage in stages:
         chunks = Mapper(chunks, partial(apply_stage, stage))
     return KeptRows(Unbatcher(chunks), cfg)
 
 
-class ReadChunks(BaseNode[list[Row]]):  # type: ignore[misc]
-    """The rows of `sources` in chunks. To resume, it parses the current file up to where it was."""
+class _Chunks:
+    """The rows of `sources` in chunks. To resume, torchdata reads them again up to where it was."""
 
     def __init__(self, sources: Sequence[Source]) -> None:
-        super().__init__()
-        self.files: list[tuple[Path, Source]] = [(file, s) for s in sources for file in data_files(s)]
+        self.files = [(file, source) for source in sources for file in data_files(source)]
 
-    def reset(self, initial_state: dict[str, Any] | None = None) -> None:
-        super().reset(initial_state)
-        self.state = initial_state or {"file": 0, "rows": 0}
-        self.chunks = self._read(**self.state)
-
-    def _read(self, file: int, rows: int) -> Iterator[list[Row]]:
-        for number in range(file, len(self.files)):
-            for chunk in chunk_rows(islice(read_rows(*self.files[number]), rows, None)):
-                rows += len(chunk)
-                self.state = {"file": number, "rows": rows}
-                yield chunk
-            rows = 0
-
-    def next(self) -> list[Row]:
-        return next(self.chunks)
-
-    def get_state(self) -> dict[str, Any]:
-        return dict(self.state)
+    def __iter__(self) -> Iterator[list[Row]]:
+        return chunk_rows(row for file, source in self.files for row in read_rows(file, source))
 
 
 class KeptRows(BaseNode[Row]):  # type: ignore[misc]
@@ -89,9 +70,7 @@ class KeptRows(BaseNode[Row]):  # type: ignore[misc]
             self.dropped[row.dropped] += 1
             logger.info("dropped as %s: %s", row.dropped, format_dropped(row))
         if not self.kept:
-            raise UserError(
-                f"No row is left (dropped: {dict(self.dropped)}). Mend the rows, or name other data."
-            )
+            raise UserError(f"No row is left (dropped: {dict(self.dropped)}). Mend them, or name other data.")
         raise StopIteration
 
     def get_state(self) -> dict[str, Any]:

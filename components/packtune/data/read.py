@@ -53,30 +53,32 @@ def find_files(path: str) -> list[Path]:
     return files
 
 
-def read_rows(file: Path, source: Source) -> Iterator[Row]:
-    """Stream a file's rows. A bad row comes out dropped; a fault of the whole file raises UserError."""
-    name, mapping = str(file), column_map(source)
-    # A mapped column may be absent from some rows. Absent from all, it is mistyped.
-    unseen, columns = {part: column for part, column in mapping if column}, set[str]()
+def read_rows(file: Path, source: Source, unread: set[str] | None = None) -> Iterator[Row]:
+    """Stream a file's rows. A bad row comes out dropped; a fault of the whole file raises UserError.
+
+    At the end, the columns that are neither known nor mapped are added to `unread`.
+    """
+    name, mapping, columns = str(file), column_map(source), set[str]()
     try:
         for line, record in _records(file, source, mapping):
             try:
                 if isinstance(record, UserError):
                     raise record
                 record = as_object(record, "the row")
-                if unseen:
-                    columns.update(record)
-                    for part, _ in name_columns(tuple(record), mapping):
-                        unseen.pop(part, None)
+                columns.update(record)
                 row = Row(Location(name, line), to_content(record, source, mapping))
             except UserError as error:
                 row = Row(Location(name, line)).drop(INVALID, str(error))
             yield row
     except (OSError, EOFError, zlib.error) as error:
         raise UserError(f"{file} cannot be read: {error}. Is it whole, and what its name says?") from None
-    if unseen and columns:
-        missing = list(unseen.values())
+    named = name_columns(tuple(columns), mapping)
+    # A mapped column may be absent from some rows. Absent from all, it is mistyped.
+    missing = [column for part, column in mapping if column and part not in dict(named)]
+    if missing and columns:
         raise UserError(f"{file} has no column {missing[0]!r}, only {sorted(columns)}. Mend `columns`.")
+    if unread is not None:
+        unread.update(columns - {"", *(column for _, column in named)})
 
 
 def _kind(file: Path) -> str | None:

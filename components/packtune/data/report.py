@@ -2,14 +2,17 @@
 
 import re
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 
 from packtune.data.blend import count_draws
-from packtune.data.ledger import Ledger, Tally
+from packtune.data.ledger import Ledger
 from packtune.data.rows import Row
+from packtune.data.store import Tally
 
 BAR_WIDTH = 40
+NAMES_LISTED = 12
 # Control characters but tab and newline, marks that turn the direction of text, and lone surrogates.
 UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -28,6 +31,12 @@ def format_ledger(ledger: Ledger, listed: int | None = 3, bins: int = 6) -> str:
     if total.kept:
         kept = f"  kept: {total.samples:,} samples, {total.tokens:,} tokens, {total.loss_tokens:,} trained"
         lines.append(kept + "".join(f"; {count:,} {note}" for note, count in notes.items() if count))
+    for account in ledger.accounts:
+        path, files = account.source.path, [Path(file).name for file in account.rows.files]
+        if files != [Path(path).name]:  # a folder or glob may take in more than was meant
+            lines.append(f"  files of {path}: {_some(files)}")
+        if account.rows.unread_columns:
+            lines.append(f"  columns of {path} that are not read: {_some(account.rows.unread_columns)}")
     for reason, count in total.dropped.items():
         lines.append(f"  dropped as {reason}: {count:,}")
         lines += [f"    {format_dropped(row)}" for row in islice(ledger.dropped_rows(reason), listed)]
@@ -42,6 +51,11 @@ def format_ledger(ledger: Ledger, listed: int | None = 3, bins: int = 6) -> str:
 
 def format_dropped(row: Row) -> str:
     return printable(f"{row.location}: {row.cause or row.dropped}")
+
+
+def _some(names: list[str]) -> str:
+    more = len(names) - NAMES_LISTED
+    return ", ".join(names[:NAMES_LISTED]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def _format_sources(ledger: Ledger) -> list[str]:

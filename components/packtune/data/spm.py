@@ -19,9 +19,7 @@ def read_sentencepiece(file: Path, settings: dict[str, Any]) -> tuple[tokenizers
     try:
         proto = sentencepiece_model_pb2.ModelProto.FromString(file.read_bytes())  # type: ignore[attr-defined]
     except DecodeError as error:
-        raise UserError(
-            f"{file} is no SentencePiece model. Set tokenizer.path to a model's folder."
-        ) from error
+        raise UserError(f"{file} is no SentencePiece model. Give a model's folder instead.") from error
     trainer, spec = proto.trainer_spec, proto.normalizer_spec
     if not proto.pieces or trainer.model_type not in (UNIGRAM, BPE) or trainer.treat_whitespace_as_suffix:
         raise UserError(f"{file}: only unigram and BPE models with spaces as prefixes can be read.")
@@ -35,12 +33,10 @@ def read_sentencepiece(file: Path, settings: dict[str, Any]) -> tuple[tokenizers
         model = models.Unigram(scores, trainer.unk_id, trainer.byte_fallback)
     else:
         vocabulary = {name: i for i, name in enumerate(names)}
-        options = {
-            "unk_token": names[trainer.unk_id],
-            "fuse_unk": True,
-            "byte_fallback": trainer.byte_fallback,
-        }
-        model = models.BPE(vocabulary, _merges([s for s in scores if kinds[s[0]] == NORMAL]), **options)
+        merges, unknown = _merges([s for s in scores if kinds[s[0]] == NORMAL]), names[trainer.unk_id]
+        model = models.BPE(
+            vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=trainer.byte_fallback
+        )
     tokenizer = tokenizers.Tokenizer(model)
     tokenizer.add_special_tokens([name for name in names if kinds[name] in (UNKNOWN, CONTROL)])
     tokenizer.add_tokens([name for name in names if kinds[name] == USER_DEFINED])

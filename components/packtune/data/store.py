@@ -8,13 +8,15 @@ A store is a folder of flat little-endian arrays and JSON:
     rows.bin       int64, each kept row's number of samples
     places.bin     int64 [rows, 4]: file number, line, number among the rows read, truncated
     dropped.jsonl  [file number, line, reason, cause] for each dropped row
-    summary.json   the tally, and the hash of each file above
+    summary.json   the tally, the columns not read, and the hash of each file above
 """
 
 import json
+import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -22,16 +24,65 @@ import numpy as np
 from numpy.typing import NDArray
 
 from packtune.data.describe import hash_file, hash_value
-from packtune.data.ledger import Tally
-from packtune.data.rows import Location, Row, Sample
+from packtune.data.rows import TOO_LONG, Location, Row, Sample
 from packtune.errors import UserError
 
 FORMAT = 1
 CONTENT = ("tokens.bin", "trained.bin", "samples.bin", "rows.bin")  # all that training depends on
 PARTS = (*CONTENT, "places.bin", "dropped.jsonl")
+ALWAYS_HASHED = 1 << 23  # bytes. A larger part is hashed again only if its stamp has changed.
+
+Summary = dict[str, Any]
 
 
-def write_store(folder: Path, chunks: Iterable[list[Row]], files: Sequence[str]) -> dict[str, Any]:
+@dataclass
+class Tally:
+    """Counts of rows. `truncated`, `samples` and the tokens are those of the kept rows."""
+
+    kept: int = 0
+    dropped: Counter[str] = field(default_factory=Counter)
+    truncated: int = 0
+    samples: int = 0
+    tokens: int = 0
+    loss_tokens: int = 0
+    # A row's length is that of its longest sample. These two cover the kept and the over-long rows.
+    rows_by_length: Counter[int] = field(default_factory=Counter)
+    tokens_by_length: Counter[int] = field(default_factory=Counter)
+
+    @property
+    def rows(self) -> int:
+        return self.kept + self.dropped.total()
+
+    def count(self, row: Row) -> None:
+        lengths = [len(sample.input_ids) for sample in row.samples]
+        if lengths and row.dropped in (None, TOO_LONG):
+            self.rows_by_length[max(lengths)] += 1
+            self.tokens_by_length[max(lengths)] += sum(lengths)
+        if row.dropped:
+            self.dropped[row.dropped] += 1
+            return
+        self.kept += 1
+        self.truncated += row.truncated
+        self.samples += len(lengths)
+        self.tokens += sum(lengths)
+        self.loss_tokens += sum(int(np.count_nonzero(sample.trained[1:])) for sample in row.samples)
+
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(**{name: value + getattr(other, name) for name, value in vars(self).items()})
+
+    def lengths(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Each length that occurs, in rising order, and how many rows have it."""
+        table = np.array(sorted(self.rows_by_length.items()), dtype=np.int64).reshape(-1, 2)
+        return table[:, 0], table[:, 1]
+
+    def percentiles(self) -> dict[str, int]:
+        lengths, rows = self.lengths()
+        points = {"min": 0, "p50": 50, "p90": 90, "p95": 95, "p99": 99, "max": 100} if len(rows) else {}
+        reached = rows.cumsum() * 100
+        return {name: int(lengths[reached.searchsorted(p * rows.sum())]) for name, p in points.items()}
+
+
+def write_store(folder: Path, chunks: Iterable[list[Row]], files: Sequence[str], unread: set[str]) -> Summary:
     """Write rows from `files`, and give the summary. Files are stored by number, so the data may move."""
     tally, max_token_id = Tally(), 0
     file_numbers = {file: number for number, file in enumerate(files)}
@@ -52,10 +103,16 @@ def write_store(folder: Path, chunks: Iterable[list[Row]], files: Sequence[str])
                 max_token_id = max(max_token_id, int(arrays["tokens.bin"].max()))
                 for name, array in arrays.items():
                     out[name].write(array.data)
+        for stream in out.values():  # so that no stamp outlasts its content in a power cut
+            stream.flush()
+            os.fsync(stream.fileno())
+    large = [name for name in PARTS if (folder / name).stat().st_size > ALWAYS_HASHED]
     summary = {
         "tally": {k: list(v.items()) if isinstance(v, Counter) else v for k, v in vars(tally).items()},
         "max_token_id": max_token_id,
         "other_files": list(file_numbers)[len(files) :],  # named by a stage that makes rows of its own
+        "unread_columns": sorted(unread),
+        "stamps": {name: stamp(folder / name) for name in large},
         "hashes": {name: hash_file(folder / name) for name in PARTS},
     }
     sealed = {"hash": hash_value(json.dumps(summary)), "summary": summary}
@@ -82,14 +139,21 @@ def _flatten(rows: list[Row]) -> dict[str, NDArray[Any]]:
     }
 
 
+def stamp(file: Path) -> list[int]:
+    """Changes whenever the file is written to."""
+    status = file.stat()
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
 def open_store(folder: Path, files: Sequence[str]) -> "TokenStore | None":
-    """The store in `folder`, or None if it is missing or any byte of it is damaged."""
+    """The store in `folder`, or None if it is missing or damaged."""
     try:
         sealed = json.loads((folder / "summary.json").read_bytes())
         summary = sealed["summary"]
         if sealed["hash"] != hash_value(json.dumps(summary)):
             return None
-        if any(hash_file(folder / name) != summary["hashes"][name] for name in PARTS):
+        doubted = [name for name in PARTS if stamp(folder / name) != summary["stamps"].get(name)]
+        if any(hash_file(folder / name) != summary["hashes"][name] for name in doubted):
             return None
     except (OSError, ValueError, KeyError, TypeError):
         return None
@@ -99,13 +163,14 @@ def open_store(folder: Path, files: Sequence[str]) -> "TokenStore | None":
 class TokenStore:
     """The kept rows of one source. Their samples are read-only views of the files."""
 
-    def __init__(self, folder: Path, files: Sequence[str], summary: dict[str, Any]) -> None:
+    def __init__(self, folder: Path, files: Sequence[str], summary: Summary) -> None:
         self.folder = folder
         self.files = [*files, *summary["other_files"]]
         self.tally = Tally(**summary["tally"])
         for name, pairs in summary["tally"].items():
             if isinstance(pairs, list):  # JSON's keys cannot be numbers
                 setattr(self.tally, name, Counter(dict(pairs)))
+        self.unread_columns: list[str] = summary["unread_columns"]
         self.max_token_id: int = summary["max_token_id"]
         self.fingerprint = hash_value([summary["hashes"][name] for name in CONTENT])
         self._tokens = self._map("tokens.bin", "<i4")

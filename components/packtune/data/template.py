@@ -108,10 +108,8 @@ class Habits(NamedTuple):
 
 def made_up_tool(name: str) -> dict[str, Any]:
     parameters = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
-    return {
-        "type": "function",
-        "function": {"name": name, "description": "A tool.", "parameters": parameters},
-    }
+    function = {"name": name, "description": "A tool.", "parameters": parameters}
+    return {"type": "function", "function": function}
 
 
 def made_up_call(name: str, arguments: Any) -> dict[str, Any]:
@@ -142,7 +140,7 @@ def learn_habits(template: ChatTemplate, added_tokens: Collection[str], eos: str
     else:
         raise Unfit(
             f"the chat template ends an answer with {ending!r}, which holds none of the tokenizer's special "
-            "tokens, so the model could not learn to stop"
+            "tokens, so the model could not learn to stop (is the template another model's?)"
         )
 
     call_stop, string_arguments = _learn_calls(template, token, stop, stop_opens_next_turn=not closers)

@@ -1,14 +1,16 @@
 """The stage that turns each row's content into samples: token ids, and which of them are trained."""
 
+import re
 from array import array
 from collections.abc import Iterator
+from dataclasses import replace
 from os.path import commonprefix
 
 import numpy as np
 
-from packtune.data.chat import Answer
+from packtune.data.chat import Answer, strip_stops
 from packtune.data.config import TrainOn
-from packtune.data.encoder import ID_BYTES, Encoder
+from packtune.data.encoder import ID_BYTES, Encoder, keep_breaks
 from packtune.data.rows import INVALID, Chat, Pair, Row, Sample, Text
 from packtune.data.template import Unfit
 from packtune.data.tokenizer import Tokenizer
@@ -29,47 +31,36 @@ def tokenize(rows: list[Row], tokenizer: Tokenizer, train_on: TrainOn = "assista
         if row.dropped or content is None:
             continue
         if isinstance(content, Sample):
-            negative = content.input_ids.min(initial=0) < 0
-            out[n] = row.drop(INVALID, "input_ids holds a negative id") if negative else _with(row, content)
+            out[n] = _ready(row, content, tokenizer.id_limit)
             continue
         if isinstance(content, Pair) and content.use_template and tokenizer.templates:
             content = _as_chat(content)
         try:
             if isinstance(content, Chat):
-                answers = tokenizer.splitter.split(content, train_on)
-                chats[n] = _check_unicode(answers)
+                chats[n] = tokenizer.splitter.split(content, train_on)
             else:
-                [plain[n]] = _check_unicode([_as_is(content, tokenizer, train_on)])
+                plain[n] = _as_is(content, tokenizer, train_on)
         except Unfit as error:
             out[n] = row.drop(INVALID, f"{error}: change the row, or set tokenizer.chat_template")
-        except UnicodeEncodeError:
-            out[n] = row.drop(INVALID, "the text holds half of a surrogate pair, which is not Unicode")
 
     answers = [*(answer for answers in chats.values() for answer in answers), *plain.values()]
     ids = iter(tokenizer.encoder.encode(text for a in answers for text in (a.prompt, a.prompt + a.text)))
     for n, answers in chats.items():
-        out[n] = _with(rows[n], *_chat_samples(answers, ids, tokenizer.encoder))
+        out[n] = replace(rows[n], samples=tuple(_chat_samples(answers, ids, tokenizer.encoder)))
     for n, answer in plain.items():
-        out[n] = _with(rows[n], _plain_sample(answer, next(ids), next(ids), tokenizer))
+        out[n] = replace(rows[n], samples=(_plain_sample(answer, next(ids), next(ids), tokenizer),))
     return out
 
 
-def _with(row: Row, *samples: Sample) -> Row:
-    return Row(row.location, row.content, samples, row.truncated)
-
-
-def _check_unicode(answers: list[Answer]) -> list[Answer]:
-    for answer in answers:
-        (answer.prompt + answer.text).encode()
-    return answers
+def _ready(row: Row, sample: Sample, id_limit: int | None) -> Row:
+    if id_limit and (largest := sample.input_ids.max(initial=0)) >= id_limit:
+        return row.drop(INVALID, f"token id {largest} is beyond the model's {id_limit}: use its tokenizer")
+    return replace(row, samples=(sample,))
 
 
 def _as_chat(pair: Pair) -> Chat:
-    turns = [("system", pair.system)] * bool(pair.system) + [
-        ("user", pair.prompt),
-        ("assistant", pair.answer),
-    ]
-    return Chat([{"role": role, "content": content} for role, content in turns])
+    turns = [{"role": "user", "content": pair.prompt}, {"role": "assistant", "content": pair.answer}]
+    return Chat([{"role": "system", "content": pair.system}, *turns] if pair.system else turns)
 
 
 def _chat_samples(answers: list[Answer], ids: Iterator[bytes], encoder: Encoder) -> Iterator[Sample]:
@@ -85,7 +76,7 @@ def _chat_samples(answers: list[Answer], ids: Iterator[bytes], encoder: Encoder)
             spans, seen = [], len(commonprefix([said, prompt])) if answer.prompt_trained else 0  # noqa: RUF071
         # Where a token would straddle the two, the prompt keeps the tokens that it has at inference.
         said = whole if whole.startswith(prompt) else prompt + encoder.encode_continuation(answer.text)
-        spans += [(seen, len(prompt))] * answer.prompt_trained + [(len(prompt), len(said))] * answer.trained
+        spans += _trained_spans(answer, seen, len(prompt), len(said))
     if answers:
         yield _sample(said, spans)
 
@@ -96,16 +87,23 @@ def _as_is(content: Pair | Text, tokenizer: Tokenizer, train_on: TrainOn) -> Ans
         prompt, text = "", content.text
     else:
         prompt, text = (f"{content.system}\n\n" if content.system else "") + content.prompt, content.answer
-    eos, markers = tokenizer.special["eos_token"], tokenizer.encoder.markers
-    # Text that opens with a marker was rendered beforehand, and means its markers. Other text quotes them.
-    rendered = markers.match(prompt or text)
-    if text.rstrip().endswith(eos):
-        text = text.rstrip().removesuffix(eos)
-    start = tokenizer.decode(tokenizer.start_ids) if rendered else ""
-    prompt, text = (prompt.removeprefix(start), text) if prompt else ("", text.removeprefix(start))
-    if not rendered:
-        prompt, text = tokenizer.encoder.quote([prompt, text])
+    encoder, eos = tokenizer.encoder, tokenizer.special["eos_token"]
+    if _is_rendered(prompt or text, tokenizer):
+        start = re.compile(f"^(?:{re.escape(tokenizer.decode(tokenizer.start_ids))})+")
+        prompt, text = (start.sub("", prompt), text) if prompt else ("", start.sub("", text))
+        prompt, text = keep_breaks(prompt), keep_breaks(strip_stops(text, [eos]))
+        if isinstance(content, Pair):  # an answer does not end before its end
+            text = text.replace(eos, encoder.quote(eos))
+    else:
+        prompt, text = encoder.quote([prompt, strip_stops(text, tokenizer.stops)])
     return Answer(prompt, text, trained=bool(text.strip()), prompt_trained=train_on == "all")
+
+
+def _is_rendered(text: str, tokenizer: Tokenizer) -> bool:
+    """Text that opens with BOS or a turn's opener was rendered beforehand, and means its markers."""
+    found, special = tokenizer.encoder.markers.match(text), tokenizer.special
+    never_first = {*tokenizer.stops, special.get("unk_token"), special.get("pad_token")}
+    return found is not None and (found[0] == special.get("bos_token") or found[0] not in never_first)
 
 
 def _plain_sample(answer: Answer, prompt: bytes, whole: bytes, tokenizer: Tokenizer) -> Sample:
@@ -114,7 +112,11 @@ def _plain_sample(answer: Answer, prompt: bytes, whole: bytes, tokenizer: Tokeni
         context = ID_BYTES * tokenizer.encoder.tokens_before(answer.prompt + answer.text, len(answer.prompt))
     start, end = array("i", tokenizer.start_ids).tobytes(), array("i", [tokenizer.eos_id]).tobytes()
     ids, context = start + whole + end, len(start) + context
-    return _sample(ids, [(0, context)] * answer.prompt_trained + [(context, len(ids))] * answer.trained)
+    return _sample(ids, _trained_spans(answer, 0, context, len(ids)))
+
+
+def _trained_spans(answer: Answer, start: int, prompt_end: int, end: int) -> Spans:
+    return [(start if answer.prompt_trained else prompt_end, end if answer.trained else prompt_end)]
 
 
 def _sample(ids: bytes, spans: Spans) -> Sample:

@@ -17,8 +17,14 @@ from packtune.data.template import ChatTemplate, Unfit, learn_habits
 from packtune.errors import UserError
 from packtune.hub import model_folder
 
-_FILES = ("tokenizer*", "special_tokens_map.json", "added_tokens.json", "*.jinja")
+_FILES = ("tokenizer*", "special_tokens_map.json", "added_tokens.json", "*.jinja", "config.json")
 _KEPT_SETTINGS = {"model_max_length", "padding_side"}
+# A model's own tokenizer class would rebuild parts of tokenizer.json. This one takes it as it is.
+_PLAIN_CLASS = {
+    "tokenizer_class": "PreTrainedTokenizerFast",
+    "clean_up_tokenization_spaces": False,
+    "model_input_names": ["input_ids", "attention_mask"],
+}
 _NAME_ONE = "Set tokenizer.chat_template to a Jinja file, or to chatml for the one that ships."
 
 
@@ -38,6 +44,7 @@ class Tokenizer:
         added = backend.get_added_tokens_decoder()
         ids: dict[str, int] = {token.content: i for i, token in added.items()}
         self.vocab_size: int = backend.get_vocab_size()
+        self.id_limit: int | None = settings.get("vocab_size")  # the model's, which may be larger
         self.eos_id = ids[special["eos_token"]]
         self.bos_id = ids.get(special.get("bos_token", ""))
         self.start_ids = _start_ids(backend)
@@ -54,9 +61,10 @@ class Tokenizer:
         markers = [token for token in added.values() if token.special or token.content in written]
         backend.add_tokens([_added_token({**token.__getstate__(), "normalized": False}) for token in markers])
         self.encoder = Encoder(backend, [token.content for token in markers], written)
-        self._splitter = habits and ChatSplitter(template, habits, self.encoder, special["eos_token"])
         stops = [habits.answer_stop, habits.call_stop] if habits else []
-        self.stop_ids = [ids[token] for token in dict.fromkeys([*stops, special["eos_token"]])]
+        self.stops = tuple(dict.fromkeys([*stops, special["eos_token"]]))
+        self.stop_ids = [ids[token] for token in self.stops]
+        self._splitter = habits and ChatSplitter(template, habits, self.encoder, self.stops)
 
     @property
     def splitter(self) -> ChatSplitter:
@@ -67,7 +75,9 @@ class Tokenizer:
     @cached_property
     def fingerprint(self) -> str:
         """A hash of everything here that decides tokens."""
-        settings = json.dumps([self.special, self.templates, self._now.isoformat()], sort_keys=True)
+        settings = json.dumps(
+            [self.special, self.templates, self._now.isoformat(), self.id_limit], sort_keys=True
+        )
         return hashlib.sha256((settings + self._backend.to_str()).encode()).hexdigest()
 
     def encode(self, text: str) -> list[int]:
@@ -83,16 +93,7 @@ class Tokenizer:
         folder = Path(folder)
         folder.mkdir(parents=True, exist_ok=True)
         self._backend.save(str(folder / "tokenizer.json"))
-        # A model's own tokenizer class would rebuild parts of tokenizer.json. This one takes it as it is.
-        settings: dict[str, Any] = {
-            "tokenizer_class": "PreTrainedTokenizerFast",
-            **self.special,
-            **self._kept,
-        }
-        settings |= {
-            "clean_up_tokenization_spaces": False,
-            "model_input_names": ["input_ids", "attention_mask"],
-        }
+        settings = self.special | self._kept | _PLAIN_CLASS
         if self.templates.keys() == {"default"}:
             settings["chat_template"] = self.templates["default"]
         elif self.templates:
@@ -104,10 +105,6 @@ def load_tokenizer(cfg: TokenizerConfig) -> Tokenizer:
     """Load from a hub id, a folder or a SentencePiece file. No code in them is run."""
     if cfg.path is None:
         raise UserError("Set tokenizer.path to a hub id, a folder or a SentencePiece .model file.")
-    try:
-        now = datetime.fromisoformat(cfg.date)
-    except ValueError as error:
-        raise UserError(f"tokenizer.date must be a date such as 2026-01-01, not {cfg.date!r}.") from error
     file = Path(cfg.path).expanduser()
     folder = None if file.is_file() else model_folder(cfg.path, _FILES)
     settings = _read_settings(folder) if folder else {}
@@ -129,7 +126,7 @@ def load_tokenizer(cfg: TokenizerConfig) -> Tokenizer:
         templates = {"default": _read_text(Path(cfg.chat_template).expanduser())}
     else:
         templates = _own_templates(folder, settings) if folder else {}
-    return Tokenizer(backend, special, templates, now, settings)
+    return Tokenizer(backend, special, templates, datetime.fromisoformat(cfg.date), settings)
 
 
 def _read_text(file: Path) -> str:
@@ -140,7 +137,7 @@ def _read_text(file: Path) -> str:
 
 
 def _read_settings(folder: Path) -> dict[str, Any]:
-    """tokenizer_config.json, completed from the two files that older versions of transformers wrote."""
+    """tokenizer_config.json, completed from older transformers' files, with the model's `vocab_size`."""
 
     def read(name: str) -> dict[str, Any]:
         try:
@@ -149,6 +146,7 @@ def _read_settings(folder: Path) -> dict[str, Any]:
             raise UserError(f"{folder / name} is not a JSON object ({error}). Mend or replace it.") from error
 
     settings, older = read("tokenizer_config.json"), read("special_tokens_map.json")
+    settings["vocab_size"] = read("config.json").get("vocab_size")
     if "added_tokens_decoder" in settings:
         return older | settings
     added = {i: {"content": token} for token, i in read("added_tokens.json").items()}
