@@ -207,7 +207,7 @@ def test_the_users_own_file_beats_the_shipped_one(tmp_path, monkeypatch):
 
 
 def documented_defaults(text):
-    return dict(re.findall(r"^\| `([a-z_.]+)` \| (.*?) \| \S.* \|$", text, re.MULTILINE))
+    return dict(re.findall(r"^\| `([a-z0-9_.]+)` \| (.*?) \| \S.* \|$", text, re.MULTILINE))
 
 
 def test_the_manual_lists_every_key_with_its_default(load):

@@ -36,7 +36,11 @@ def validate(cfg: Any, ranks: int) -> str:
             f"{template}: no such file. Set tokenizer.chat_template to a Jinja file, or to chatml."
         )
     if cfg.model.path not in remote:
-        read_spec(cfg.model.path)
+        spec = read_spec(cfg.model.path)
+        if cfg.train.float8:
+            from packtune.model.float8 import check_float8  # It imports torch.
+
+            check_float8(spec)
     if cfg.tokenizer.path not in remote:
         load_tokenizer(cfg.tokenizer)
     return "The config is valid." + (

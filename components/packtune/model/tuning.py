@@ -6,11 +6,16 @@ import shutil
 import torch
 
 from packtune.errors import UserError
+from packtune.model.attention import attention_backend
 from packtune.model.cost import activations_per_token
 from packtune.model.spec import DecoderSpec
+from packtune.model.tiled_attention import KEPT_KEYS
 
-CPU_PACK_TOKENS = 4096
+CPU_PACK_TOKENS = 8192
 GPU_PACK_TOKENS = 32768
+STATE_BYTES = 18  # of a weight: itself, its gradient and two moments in fp32, and a copy in bf16
+# Compiling takes about as long as it saves on this many activations: 400,000 tokens of SmolLM2-135M.
+COMPILING_PAYS_FROM = 1e11
 
 
 def has_bf16(device: torch.device) -> bool:
@@ -29,18 +34,32 @@ def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
     )
 
 
-def default_pack_tokens(spec: DecoderSpec, device: torch.device) -> int:
-    """Large enough to spread the cost that each pass has per weight, and within a quarter of the memory."""
+def memory_per_rank(device: torch.device) -> int:
     if device.type == "cuda":
-        memory, most = torch.cuda.get_device_properties(device).total_memory, GPU_PACK_TOKENS
-    else:
-        memory, most = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), CPU_PACK_TOKENS
-    token_bytes = spec.layers * activations_per_token(spec) * (2 if has_bf16(device) else 4)
-    return int(min(most, max(256, memory // 4 // token_bytes // 256 * 256)))
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return memory // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
-def compilation_pays(spec: DecoderSpec, device: torch.device, dtype: torch.dtype, tokens_left: int) -> bool:
+def default_pack_tokens(spec: DecoderSpec, device: torch.device, dtype: torch.dtype) -> int:
+    """Large, since a pass has a cost per weight and computes shared prefixes anew, but well within memory."""
+    memory = memory_per_rank(device)
+    # Where the whole state would not fit, it must be sharded, frozen or in fewer bits.
+    spare = max(memory - STATE_BYTES * spec.parameters, memory // 4)
+    kept_scores = spec.heads * KEPT_KEYS // 2 if attention_backend(device, dtype) == "per-document" else 0
+    token_bytes = spec.layers * (activations_per_token(spec) + kept_scores) * dtype.itemsize
+    most = GPU_PACK_TOKENS if device.type == "cuda" else CPU_PACK_TOKENS
+    return min(most, max(256, spare // 3 // token_bytes // 256 * 256))
+
+
+def has_compiler(device: torch.device) -> bool:
+    """Whether torch.compile has what it builds with: a C++ compiler, or for a GPU's kernels a C compiler."""
+    variable, usual = ("CC", "gcc") if device.type == "cuda" else ("CXX", "g++")
+    return shutil.which(os.environ.get(variable, usual)) is not None
+
+
+def compilation_pays(spec: DecoderSpec, device: torch.device, tokens_left: int) -> bool:
     """Whether compiling can work here, and would win back its own time within the run."""
-    if device.type != "cpu" or not shutil.which(os.environ.get("CXX", "g++")):
+    if device.type != "cpu" or not has_compiler(device):
         return False
-    return tokens_left * spec.layers * activations_per_token(spec) > 1e11
+    return tokens_left * spec.layers * activations_per_token(spec) > COMPILING_PAYS_FROM

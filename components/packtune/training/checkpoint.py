@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 
 from packtune.errors import UserError
 from packtune.training.atomic import flush_to_disk
-from packtune.training.sharding import local_part
+from packtune.training.sharding import local_part, zeros_by_rows
 from packtune.training.state import RunState, read_state
 from packtune.training.world import World
 
@@ -103,8 +103,8 @@ def load_checkpoint(checkpoint: Path, weights: Mapping[str, Tensor], optimizer: 
         raise UserError(f"Only one of {checkpoint} and the model has {min(unmatched)}. Set a new output_dir.")
     for key in saved.keys() - saved_weights:
         name, _, field = key.removeprefix(OPTIMIZER).rpartition(".")
-        weight = weights[name]
-        tensors[key] = torch.empty_like(weight) if saved[key].size else torch.empty((), device=weight.device)
+        weight, shape, dtype = weights[name], saved[key].size, saved[key].properties.dtype
+        tensors[key] = zeros_by_rows(weight, shape, dtype) if shape else torch.empty((), device=weight.device)
         optimizer.state[weight][field] = tensors[key]
     with warnings.catch_warnings(action="ignore"):  # It warns that `no_dist` means no collectives.
         load(tensors, storage_reader=reader, no_dist=True)

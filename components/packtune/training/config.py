@@ -16,6 +16,7 @@ class OptimizerConfig:
     max_grad_norm: float | None = 1.0  # null: no clipping
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     warmup: float = 0.03  # below 1, a share of the run; from 1, a number of steps
+    state: Literal["full", "8bit"] = "full"  # full: the moments have their weight's type
 
     def __post_init__(self) -> None:
         require_positive("optimizer", lr=self.lr, eps=self.eps, max_grad_norm=self.max_grad_norm)
@@ -32,6 +33,8 @@ class TrainConfig:
     steps: int | None = None  # when set, decides the run's length
     seed: int = 0
     precision: Literal["auto", "fp32", "bf16"] = "auto"
+    bf16_weights: bool = False  # keep the trained weights in bf16, and round their updates stochastically
+    float8: bool = False  # for the layers' matrix products
     compile: bool | None = None  # unset: on where it pays
     deterministic: bool = False
     activation_checkpointing: bool = False

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,6 +27,16 @@ def backward(loss: Tensor) -> Tensor:
     """Add the gradient of `loss` to the weights' gradients, and return its value."""
     loss.backward()
     return loss.detach()
+
+
+def sum_gradients_in_fp32(weight: Any) -> None:
+    """For a bf16 weight, whose gradient would stop growing once it is 256 times a pass's share."""
+
+    def widen(weight: Any) -> None:
+        weight.grad = weight.grad.float()
+
+    weight.grad_dtype = None  # any type, since FSDP hands over each pass's share in the weight's
+    weight.register_post_accumulate_grad_hook(widen)
 
 
 def squared_norm(tensors: list[Tensor]) -> Tensor:

@@ -1,24 +1,40 @@
 """From a step's gradients to its update: clipping, the learning rate and the optimizer."""
 
 import math
+from collections.abc import Mapping
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from packtune.model.tuning import has_compiler
 from packtune.training.adamw import FusedAdamW
 from packtune.training.config import OptimizerConfig
-from packtune.training.gradients import local_gradients
+from packtune.training.gradients import local_gradients, sum_gradients_in_fp32
 
 
-def build_optimizer(model: nn.Module, cfg: OptimizerConfig) -> Optimizer:
-    """Fused AdamW over the weights that are not frozen. Norms and biases get no weight decay."""
+def build_optimizer(
+    model: nn.Module, cfg: OptimizerConfig, compiled: bool | None = None, lr_factors: Mapping[str, float] = {}
+) -> Optimizer:
+    """AdamW over the weights that are not frozen. Norms and biases get no weight decay."""
     trained = [weight for weight in model.parameters() if weight.requires_grad]
+    faster = {model.get_parameter(name): factor for name, factor in lr_factors.items()}
     groups = [
-        {"params": [weight for weight in trained if weight.ndim > 1], "weight_decay": cfg.weight_decay},
-        {"params": [weight for weight in trained if weight.ndim <= 1], "weight_decay": 0.0},
+        {"params": [w for w in trained if w.ndim > 1 and w not in faster], "weight_decay": cfg.weight_decay},
+        {"params": [w for w in trained if w.ndim <= 1], "weight_decay": 0.0},
+        *({"params": [w], "weight_decay": 0.0, "lr_factor": factor} for w, factor in faster.items()),
     ]
-    return FusedAdamW(groups, {"lr": cfg.lr, "betas": cfg.betas, "eps": cfg.eps})
+    defaults = {"lr": cfg.lr, "betas": cfg.betas, "eps": cfg.eps}
+    narrow = [weight for weight in trained if weight.dtype == torch.bfloat16]
+    if cfg.state == "full" and not narrow:
+        return FusedAdamW(groups, defaults)
+    from packtune.training.low_precision_adamw import LowPrecisionAdamW
+
+    for weight in narrow:
+        sum_gradients_in_fp32(weight)
+    if compiled is None:
+        compiled = has_compiler(trained[0].device) and sum(map(torch.numel, trained)) > 2**22
+    return LowPrecisionAdamW(groups, defaults, cfg.state == "8bit", compiled)
 
 
 def learning_rate(cfg: OptimizerConfig, step: int, steps: int) -> float:
@@ -38,7 +54,7 @@ def learning_rate(cfg: OptimizerConfig, step: int, steps: int) -> float:
 def set_learning_rate(optimizer: Optimizer, cfg: OptimizerConfig, step: int, steps: int) -> float:
     lr = learning_rate(cfg, step, steps)
     for group in optimizer.param_groups:
-        group["lr"] = lr
+        group["lr"] = lr * group.get("lr_factor", 1)
     return lr
 
 

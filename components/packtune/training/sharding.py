@@ -52,6 +52,15 @@ def reshard(model: nn.Module) -> None:
             free()
 
 
+def zeros_by_rows(weight: Any, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Zeros with as many rows as `weight`, of which each rank holds the same ones."""
+    if not hasattr(weight, "device_mesh"):
+        return torch.zeros(shape, dtype=dtype, device=weight.device)
+    from torch.distributed.tensor import zeros
+
+    return zeros(*shape, dtype=dtype, device_mesh=weight.device_mesh, placements=weight.placements)
+
+
 def local_part(tensor: Any) -> Tensor:
     """The part of a tensor that this rank holds."""
     part: Tensor = getattr(tensor, "_local_tensor", tensor)
