@@ -69,7 +69,7 @@ def hub():
 
 @pytest.fixture
 def fetch(hub, tmp_path):
-    def fetch(repo, *patterns, port=hub.server_port, offline=0):
+    def fetch(*arguments, port=hub.server_port, offline=0, program=("-c", SCRIPT)):
         env = {
             "HF_ENDPOINT": f"http://127.0.0.1:{port}",
             "HF_HOME": str(tmp_path / "home"),
@@ -79,7 +79,7 @@ def fetch(hub, tmp_path):
             "HF_TOKEN": "",
             "no_proxy": "127.0.0.1",
         }
-        return run(sys.executable, "-c", SCRIPT, repo, *patterns, cwd=tmp_path, env=env)
+        return run(sys.executable, *program, *arguments, cwd=tmp_path, env=env)
 
     return fetch
 
@@ -103,6 +103,15 @@ def test_an_unknown_a_gated_and_a_mistyped_model_each_have_their_message(fetch, 
     assert "HF_TOKEN" in gated
     (tmp_path / "models").mkdir()
     assert "no such file or folder in" in refusal(fetch("models/unknown", "config.json"))
+
+
+@pytest.mark.parametrize(
+    "command", ["run full_sft --config quickstart model.path=owner/gated", "generate owner/gated --prompt Hi"]
+)
+def test_commands_tell_of_the_token_for_a_gated_model(fetch, command):
+    message = refusal(fetch(*command.split(), program=("-m", "packtune")))
+    assert "is gated" in message
+    assert "HF_TOKEN" in message
 
 
 def test_no_network_is_not_called_an_unknown_model(fetch):

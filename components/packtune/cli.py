@@ -15,6 +15,7 @@ TOOLS = {
     "prepare": "prepare.py",
     "verify": "verify.py",
     "export": "export.py",
+    "generate": "generate.py",
 }
 HELP = """\
 usage: packtune COMMAND ...
@@ -30,6 +31,7 @@ commands:
   prepare --config CONFIG [key=value ...]                  tokenize the data ahead of a run
   verify --config CONFIG [key=value ...]                   compare packed and padded gradients and speed
   export CHECKPOINT DEST                                   turn a checkpoint into a Hugging Face folder
+  generate MODEL --prompt TEXT                             stream an answer from a model or a run
 
 RECIPE and CONFIG are paths or shipped names. `packtune COMMAND --help` says more. To start:
   packtune run full_sft --config quickstart"""
@@ -97,7 +99,7 @@ def listing() -> str:
         lines.append(f"{kind}s:")
         for file in shipped_files(kind):
             first_line = file.read_text(encoding="utf-8").partition("\n")[0].strip('#" ')
-            lines.append(f"  {file.stem:<14} {first_line}")
+            lines.append(f"  {file.stem:<18} {first_line}")
     return "\n".join(lines)
 
 

@@ -1,0 +1,8 @@
+# Llama 3.1 8B Instruct: LoRA, with lora_sft. Gated.
+# packtune run lora_sft --config llama3_1_8b_lora data.train=my.jsonl
+model:
+  path: meta-llama/Llama-3.1-8B-Instruct
+lora:
+  rank: 16
+train:
+  activation_checkpointing: true

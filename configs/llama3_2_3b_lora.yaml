@@ -1,0 +1,6 @@
+# Llama 3.2 3B Instruct: LoRA, with lora_sft. Gated.
+# packtune run lora_sft --config llama3_2_3b_lora data.train=my.jsonl
+model:
+  path: meta-llama/Llama-3.2-3B-Instruct
+lora:
+  rank: 16

@@ -1,0 +1,8 @@
+# Qwen2.5 7B Instruct: LoRA, with lora_sft.
+# packtune run lora_sft --config qwen2_5_7b_lora data.train=my.jsonl
+model:
+  path: Qwen/Qwen2.5-7B-Instruct
+lora:
+  rank: 16
+train:
+  activation_checkpointing: true

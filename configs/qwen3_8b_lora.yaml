@@ -1,0 +1,8 @@
+# Qwen3 8B: LoRA, with lora_sft.
+# packtune run lora_sft --config qwen3_8b_lora data.train=my.jsonl
+model:
+  path: Qwen/Qwen3-8B
+lora:
+  rank: 16
+train:
+  activation_checkpointing: true

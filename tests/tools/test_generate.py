@@ -1,0 +1,59 @@
+import json
+import shutil
+
+import pytest
+import tiny
+import torch
+from training.jobs import ROOT, refuse, succeed
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+GENERATE = ROOT / "tools" / "generate.py"
+
+
+@pytest.fixture(scope="module")
+def parrot(tiny_model, tmp_path_factory):
+    """The folder of a run that learnt two answers by heart."""
+    folder = tmp_path_factory.mktemp("parrot")
+    pairs = {"the cat": "sees a red bird, née 猫.", "the dog": "likes the river."}
+    rows = [json.dumps({"prompt": prompt, "completion": answer}) for prompt, answer in pairs.items()]
+    (folder / "pairs.jsonl").write_text("\n".join(rows))
+    data = [f"model.path={tiny_model}", f"data.train={folder / 'pairs.jsonl'}"]
+    succeed(*data, "train.steps=50", "optimizer.lr=2e-2", f"output_dir={folder / 'run'}")
+    return folder / "run"
+
+
+def test_a_runs_model_gives_the_answer_that_it_learnt_and_nothing_else(parrot):
+    assert succeed(parrot, "--prompt", "the cat", script=GENERATE) == "sees a red bird, née 猫.\n"
+
+
+@pytest.mark.parametrize("template", [True, False])
+def test_the_text_is_that_of_transformers_and_a_cut_is_reported(tmp_path, template):
+    tiny.write_model(tmp_path, "qwen3", head_dim=8)
+    tiny.write_tokenizer(tmp_path)
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path)
+    chat = [{"role": "system", "content": "one bird"}, {"role": "user", "content": "a red"}]
+    text = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+    if not template:
+        text = "one bird\n\na red"
+        (tmp_path / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|im_end|>"}))
+    ids = torch.tensor([tokenizer.encode(text)])
+    output = AutoModelForCausalLM.from_pretrained(tmp_path).generate(ids, max_new_tokens=6)
+    expected = tokenizer.decode(output[0, ids.shape[1] :])
+
+    in_fp32 = "from packtune.model import tuning; tuning.has_bf16 = lambda device: False"
+    options = ["--system", "one bird", "--prompt", "a red", "--max-tokens", 6]
+    printed = succeed(tmp_path, *options, script=GENERATE, before=in_fp32)
+    assert printed == f"{expected}\nThe answer was cut off after 6 tokens.\n"
+
+
+def test_mistakes_give_one_message(parrot, tiny_model, tmp_path):
+    def refused(model, prompt="a", **options):
+        return refuse(model, "--prompt", prompt, script=GENERATE, **options)
+
+    assert "pip install transformers" in refused(parrot, before="sys.modules['transformers'] = None")
+    assert "Shorten it" in refused(parrot, "a " * 600)
+    shutil.copytree(parrot, tmp_path / "run", ignore=shutil.ignore_patterns("model"))
+    assert "packtune export" in refused(tmp_path / "run")
+    shutil.copytree(tiny_model, tmp_path / "pickled")
+    (tmp_path / "pickled/model.safetensors").rename(tmp_path / "pickled/pytorch_model.bin")
+    assert "can run code" in refused(tmp_path / "pickled")

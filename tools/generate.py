@@ -1,0 +1,107 @@
+"""Stream a model's answer to a prompt, through its chat template, for a quick look at a result."""
+
+import argparse
+import logging
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from packtune.data.config import TokenizerConfig
+from packtune.data.rows import Location, Pair, Row
+from packtune.data.tokenize import tokenize
+from packtune.data.tokenizer import Tokenizer, load_tokenizer
+from packtune.errors import UserError
+from packtune.launch import friendly_errors
+from packtune.model.spec import read_config, read_spec
+from packtune.model.tuning import compute_dtype
+from packtune.model.weights import base_configs, empty_decoder, load_weights
+from packtune.training.run import RECORD
+from packtune.training.world import local_device
+
+try:
+    import transformers
+except ImportError:
+    sys.exit("Error: generate needs a package that is not installed. Run: pip install transformers")
+
+
+def find_model(path: str) -> str:
+    """`path`, or the model in it if it is a run's folder."""
+    folder = Path(path).expanduser()
+    if not (folder / RECORD).exists():
+        return path
+    if not (folder / "model").is_dir():
+        raise UserError(f"{path} has not finished. To try its last checkpoint: packtune export {path} DEST")
+    return str(folder / "model")
+
+
+def prompt_ids(tokenizer: Tokenizer, prompt: str, system: str | None) -> list[int]:
+    """The tokens after which training would put an answer."""
+    if not tokenizer.templates:
+        return tokenizer.start_ids + tokenizer.encode(f"{system}\n\n{prompt}" if system else prompt)
+    (row,) = tokenize([Row(Location("--prompt", 1), Pair(prompt, "An answer.", system=system))], tokenizer)
+    if row.dropped:
+        raise UserError(f"The prompt cannot be used: {row.cause}.")
+    (sample,) = row.samples
+    return list(map(int, sample.input_ids[: sample.trained.argmax()]))
+
+
+def load_for_generation(path: str) -> Any:
+    """transformers' model, for its key-value cache. It is given no files, so it can run no code from them."""
+    logging.disable(logging.WARNING)  # transformers imports torchao, which warns of its missing GPU kernels.
+    transformers.logging.disable_progress_bar()
+    device = local_device()
+    dtype = compute_dtype("auto", device)
+    decoder = empty_decoder(read_spec(path), dtype).to(dtype).to_empty(device="cpu")
+    load_weights(decoder, path)
+    config = transformers.AutoConfig.for_model(**read_config(path))
+    family: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    model = family.from_pretrained(
+        None, config=config, state_dict=decoder.state_dict(), dtype=dtype, attn_implementation="sdpa"
+    )
+    return model.to(device)
+
+
+def generate(path: str, prompt: str, system: str | None, max_tokens: int, temperature: float) -> None:
+    context = read_spec(path).context_length
+    tokenizer = load_tokenizer(TokenizerConfig(path))
+    ids = prompt_ids(tokenizer, prompt, system)
+    if len(ids) >= context:
+        raise UserError(f"The prompt has {len(ids):,} tokens, and the model takes {context:,}. Shorten it.")
+    model = load_for_generation(path)
+    own_stops = base_configs(path)[1].get("eos_token_id") or []
+    stops = tokenizer.stop_ids + (own_stops if isinstance(own_stops, list) else [own_stops])
+    without_stops: Any = SimpleNamespace(
+        decode=lambda new: tokenizer.decode(i for i in torch.tensor(new).flatten().tolist() if i not in stops)
+    )
+    inputs = torch.tensor([ids], device=model.device)
+    (output,) = model.generate(
+        inputs,
+        attention_mask=torch.ones_like(inputs),
+        max_new_tokens=min(max_tokens, context - len(ids)),
+        eos_token_id=stops,
+        streamer=transformers.TextStreamer(without_stops, skip_prompt=True),
+        **({"do_sample": True, "temperature": temperature} if temperature else {}),
+    )
+    if int(output[-1]) not in stops:
+        print(f"The answer was cut off after {len(output) - len(ids):,} tokens.", file=sys.stderr)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="packtune generate", description=__doc__, allow_abbrev=False)
+    parser.add_argument("model", metavar="MODEL", help="a hub id, a model's folder or a run's folder")
+    parser.add_argument("--prompt", metavar="TEXT", required=True, help="the user's message")
+    parser.add_argument("--system", metavar="TEXT", help="a system prompt")
+    parser.add_argument("--max-tokens", metavar="N", type=int, default=512, help="default: 512")
+    parser.add_argument("--temperature", metavar="T", type=float, default=0.0, help="default: 0, greedy")
+    args = parser.parse_args()
+    if not (args.prompt and args.max_tokens > 0 and args.temperature >= 0):
+        raise UserError("Give a --prompt with text, --max-tokens from 1, and a --temperature from 0.")
+    generate(find_model(args.model), args.prompt, args.system, args.max_tokens, args.temperature)
+
+
+if __name__ == "__main__":
+    with friendly_errors():
+        main()
