@@ -16,6 +16,7 @@ from packtune.launch import run_recipe
 from packtune.model.cost import scheduling_cost
 from packtune.model.decoder import compile_layers
 from packtune.model.spec import DecoderSpec, read_spec
+from packtune.model.vocabulary import fit_vocabulary, untrained_tokens
 from packtune.model.weights import empty_decoder, init_weights, load_weights
 from packtune.packing.step import Step, pack_step
 from packtune.packing.steps import Cursor, StepRows, count_steps
@@ -26,9 +27,10 @@ from packtune.training.identity import default_output_dir, identify
 from packtune.training.loggers import check_loggers
 from packtune.training.meter import Meter
 from packtune.training.metrics import open_log
+from packtune.training.new_tokens import hasten_tokens
 from packtune.training.optimizer import build_optimizer, clip_gradients, set_learning_rate
 from packtune.training.run import Run, finish_run, open_run
-from packtune.training.runtime import require_known_tokens, seed_step, start_runtime
+from packtune.training.runtime import lower_precision, require_known_tokens, seed_step, start_runtime
 from packtune.training.saver import Saver
 from packtune.training.sharding import microbatches, shard
 from packtune.training.world import World, join_world
@@ -39,6 +41,7 @@ def main(cfg: Config) -> None:
     with join_world(cfg.parallel.replicas) as world:
         spec = read_spec(cfg.model.path)
         tokenizer = load_tokenizer(cfg.tokenizer)
+        spec = fit_vocabulary(spec, tokenizer)
         cfg.data.max_length = cfg.data.max_length or spec.context_length
         cfg.output_dir = cfg.output_dir or default_output_dir(cfg, __file__)
 
@@ -52,14 +55,21 @@ def main(cfg: Config) -> None:
 
         steps = cfg.train.steps or count_steps(data, cfg.batch, cfg.train.epochs)
         identity = identify(cfg, __file__, spec, tokenizer, data, eval_data)
+        tokens = untrained_tokens(spec, cfg.model.path, tokenizer) if cfg.model.init == "pretrained" else []
         with open_run(cfg, identity, steps, tokenizer, world) as run:
             if run.state.step < steps:
-                train(cfg, spec, data, eval_data, run, world)
+                train(cfg, spec, tokens, data, eval_data, run, world)
             finish_run(run, world)
 
 
 def train(
-    cfg: Config, spec: DecoderSpec, data: Dataset, eval_data: Dataset | None, run: Run, world: World
+    cfg: Config,
+    spec: DecoderSpec,
+    tokens: list[int],
+    data: Dataset,
+    eval_data: Dataset | None,
+    run: Run,
+    world: World,
 ) -> None:
     state = run.state
     runtime = start_runtime(cfg, spec, data, state, world)
@@ -67,12 +77,14 @@ def train(
 
     model = empty_decoder(spec, runtime.dtype)
     model.checkpoint_layers = spec.layers if cfg.train.activation_checkpointing else 0
+    lower_precision(model, cfg.train, world)
     if runtime.compile:
         compile_layers(model)
     shard(model, world)
     model.to_empty(device=world.device)
     weights = dict(model.named_parameters())
-    optimizer = build_optimizer(model, cfg.optimizer)
+    optimizer = build_optimizer(model, cfg.optimizer, cfg.train.compile)
+    hasten_tokens(optimizer, weights, tokens, spec, cfg.model.path)
     if run.checkpoint:
         load_checkpoint(run.checkpoint, weights, optimizer)
     elif cfg.model.init == "random":

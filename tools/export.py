@@ -19,13 +19,13 @@ def find_checkpoint(path: Path) -> Path:
     return found[-1]
 
 
-def export(checkpoint: Path, dest: Path) -> None:
+def export(checkpoint: Path, dest: Path, base: str | None) -> None:
     if not dest.exists():
         dest.parent.mkdir(parents=True, exist_ok=True)
-        export_checkpoint(checkpoint, dest)
+        export_checkpoint(checkpoint, dest, base=base)
     elif dest.is_dir() and not any(dest.iterdir()):
         # An empty folder is filled, not replaced: it may be a mount, or the working directory.
-        export_checkpoint(checkpoint, dest / "model")
+        export_checkpoint(checkpoint, dest / "model", base=base)
         for file in list((dest / "model").iterdir()):
             file.rename(dest / file.name)
         (dest / "model").rmdir()
@@ -39,9 +39,10 @@ def main() -> None:
         "checkpoint", metavar="CHECKPOINT", type=Path, help="or a run's folder, for its latest"
     )
     parser.add_argument("dest", metavar="DEST", type=Path, help="a new or empty folder")
+    parser.add_argument("--base", metavar="MODEL", help="for LoRA: where the base model is, if it has moved")
     args = parser.parse_args()
     checkpoint = find_checkpoint(args.checkpoint.expanduser())
-    export(checkpoint, args.dest.expanduser())
+    export(checkpoint, args.dest.expanduser(), args.base)
     print(f"Exported {checkpoint} to {args.dest}")
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from packtune.config import Config
-from packtune.config_file import load_config
+from packtune.config_file import load_shipped_config
 from packtune.data.blend import take_rows
 from packtune.data.dataset import Dataset
 from packtune.data.ledger import Ledger, find_faults
@@ -57,7 +57,7 @@ def main() -> None:
         plot(train.total, cfg.data.max_length, args.plot)
     faults = [f"{ledger.setting}: {fault}" for ledger in ledgers for fault in find_faults(ledger, cfg.data)]
     largest = max(account.rows.max_token_id for ledger in ledgers for account in ledger.accounts)
-    if vocab_size and largest >= vocab_size:
+    if vocab_size and largest >= tokenizer.rows_needed(vocab_size):
         faults.append(f"The model knows {vocab_size} tokens, not token id {largest}. Use its own tokenizer.")
     if faults:
         sys.stdout.flush()
@@ -93,7 +93,7 @@ def make_config(args: argparse.Namespace) -> Config:
         "tokenizer.path" if args.config else "model.path": args.tokenizer,
     }
     settings = [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in given.items() if value]
-    return load_config(Config, args.config, settings + overrides)
+    return load_shipped_config(args.config, settings + overrides)
 
 
 def model_limits(model: str) -> tuple[int | None, int | None]:

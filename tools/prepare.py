@@ -2,8 +2,7 @@
 
 import argparse
 
-from packtune.config import Config
-from packtune.config_file import load_config
+from packtune.config_file import load_shipped_config
 from packtune.data.load import load_data
 from packtune.data.stages import standard_stages
 from packtune.data.tokenizer import load_tokenizer
@@ -17,7 +16,7 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="as for `packtune run`")
     args = parser.parse_intermixed_args()
 
-    cfg = load_config(Config, args.config, args.overrides)
+    cfg = load_shipped_config(args.config, args.overrides)
     cfg.data.max_length = cfg.data.max_length or read_spec(cfg.model.path).context_length
     load_data(cfg.data, standard_stages(cfg.data, load_tokenizer(cfg.tokenizer)), cfg.train.seed)
     print("The data is in the cache, ready to train on.")

@@ -9,15 +9,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from packtune.config import Config
-from packtune.config_file import load_config
+from packtune.config import Config, ConfigWithLora
+from packtune.config_file import load_shipped_config
 from packtune.data.load import load_data
 from packtune.data.stages import standard_stages
-from packtune.data.tokenizer import load_tokenizer
+from packtune.data.tokenizer import Tokenizer, load_tokenizer
 from packtune.launch import friendly_errors, keep_freed_memory
 from packtune.model.cost import scheduling_cost
-from packtune.model.decoder import compile_layers
+from packtune.model.decoder import Decoder, compile_layers
+from packtune.model.lora import LoraDecoder, init_adapters, load_base
 from packtune.model.spec import read_spec
+from packtune.model.vocabulary import fit_vocabulary, untrained_tokens
 from packtune.model.weights import empty_decoder, init_weights, load_weights
 from packtune.packing.step import pack_step
 from packtune.packing.steps import Batch, StepRows, count_steps
@@ -46,15 +48,30 @@ class Gaps(NamedTuple):
 LIMITS = {torch.float32: Gaps(1e-4, 1e-3), torch.bfloat16: Gaps(1e-2, 1e-1)}
 
 
-def compute(cfg: Config, batch: Batch, runtime: Runtime, device: torch.device, packing: bool) -> Result:
-    """One step's passes through a newly loaded model."""
-    spec = read_spec(cfg.model.path)
-    model = empty_decoder(spec, runtime.dtype).to_empty(device=device)
-    model.checkpoint_layers = spec.layers if cfg.train.activation_checkpointing else 0
+def first_model(cfg: Config, tokenizer: Tokenizer, dtype: torch.dtype, device: torch.device) -> Decoder:
+    """The model as the run starts, but without dropout."""
+    spec = fit_vocabulary(read_spec(cfg.model.path), tokenizer)
+    if isinstance(cfg, ConfigWithLora):
+        tokens = untrained_tokens(spec, cfg.model.path, tokenizer)
+        adapted = LoraDecoder(spec, dtype, cfg.lora, tokens).to_empty(device=device)
+        load_base(adapted, cfg.model.path)
+        init_adapters(adapted, cfg.train.seed)
+        return adapted.eval()
+    model = empty_decoder(spec, dtype).to_empty(device=device)
     if cfg.model.init == "random":
         init_weights(model, cfg.train.seed)
     else:
         load_weights(model, cfg.model.path)
+    return model
+
+
+def compute(
+    cfg: Config, tokenizer: Tokenizer, batch: Batch, runtime: Runtime, device: torch.device, packing: bool
+) -> Result:
+    """One step's passes through a newly loaded model."""
+    model = first_model(cfg, tokenizer, runtime.dtype, device)
+    spec = model.spec
+    model.checkpoint_layers = spec.layers if cfg.train.activation_checkpointing else 0
     if runtime.compile:
         compile_layers(model)
     layout = replace(cfg.batch, packing=packing, pack_tokens=runtime.pack_tokens)
@@ -87,23 +104,26 @@ def measure_gaps(result: Result, reference: Result) -> Gaps:
 
 def verify(cfg: Config) -> bool:
     world = World(local_device())
-    spec = read_spec(cfg.model.path)
+    tokenizer = load_tokenizer(cfg.tokenizer)
+    spec = fit_vocabulary(read_spec(cfg.model.path), tokenizer)
     cfg.data.max_length = cfg.data.max_length or spec.context_length
-    data, _ = load_data(cfg.data, standard_stages(cfg.data, load_tokenizer(cfg.tokenizer)), cfg.train.seed)
+    data, _ = load_data(cfg.data, standard_stages(cfg.data, tokenizer), cfg.train.seed)
     require_known_tokens(spec, [data])
-    cfg.batch.packing = True
+    cfg.batch.packing, cfg.train.float8 = True, False  # float8's noise would hide a fault
     steps = cfg.train.steps or count_steps(data, cfg.batch, cfg.train.epochs)
     runtime = start_runtime(cfg, spec, data, RunState(steps=steps), world)
 
+    lora = isinstance(cfg, ConfigWithLora)
+    print("Checking LoRA's gradients." if lora else "Checking all weights' gradients, as no lora key is set.")
     batch = next(StepRows(data, cfg.batch))
     plain = replace(runtime, compile=False)  # So the reference checks the compiler too.
-    padded = compute(cfg, batch, plain, world.device, packing=False)
-    packed = compute(cfg, batch, runtime, world.device, packing=True)
+    padded = compute(cfg, tokenizer, batch, plain, world.device, packing=False)
+    packed = compute(cfg, tokenizer, batch, runtime, world.device, packing=True)
     gaps, limits = measure_gaps(packed, padded), LIMITS[runtime.dtype]
     if runtime.dtype != torch.float32 and not gaps.within(limits):
         # How much bf16 rounds depends on the model and the data, so measure it before blaming packing.
         precise = replace(plain, dtype=torch.float32, pack_tokens=runtime.pack_tokens // 2 + 1)
-        rounding = measure_gaps(padded, compute(cfg, batch, precise, world.device, packing=False))
+        rounding = measure_gaps(padded, compute(cfg, tokenizer, batch, precise, world.device, packing=False))
         limits = Gaps(max(limits.loss, 2 * rounding.loss), max(limits.gradients, 2 * rounding.gradients))
     print(f"Difference in loss:      {gaps.loss:.1e} (limit {limits.loss:.1e})")
     print(f"Difference in gradients: {gaps.gradients:.1e} (limit {limits.gradients:.1e})")
@@ -116,7 +136,7 @@ def main() -> None:
     parser.add_argument("--config", help="a YAML file, or the name of one that ships")
     parser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="as in batch.size=8")
     args = parser.parse_intermixed_args()
-    cfg = load_config(Config, args.config, args.overrides)
+    cfg = load_shipped_config(args.config, args.overrides)
     keep_freed_memory()
     if not verify(cfg):
         sys.exit(

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 
 from packtune.data.config import DataConfig, TokenizerConfig
-from packtune.model.config import ModelConfig
+from packtune.errors import UserError
+from packtune.model.config import LoraConfig, ModelConfig
 from packtune.packing.config import BatchConfig
 from packtune.training.config import CheckpointConfig, LogConfig, OptimizerConfig, ParallelConfig, TrainConfig
 
@@ -23,3 +24,20 @@ class Config:
 
     def __post_init__(self) -> None:
         self.tokenizer.path = self.tokenizer.path or self.model.path
+
+
+@dataclass
+class ConfigWithLora(Config):
+    optimizer: OptimizerConfig = field(default_factory=lambda: OptimizerConfig(lr=2e-4))
+    lora: LoraConfig = field(default_factory=LoraConfig)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.model.init == "random":
+            raise UserError("LoRA adapts pretrained weights. Remove model.init=random, or run full_sft.")
+        if self.lora.quantize and self.train.float8:
+            raise UserError(
+                "4-bit weights cannot be multiplied in float8. Unset train.float8 or lora.quantize."
+            )
+        if self.lora.dropout:  # Samples that shared a prefix would share its noise too.
+            self.batch.share_prefixes = False

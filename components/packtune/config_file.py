@@ -12,6 +12,7 @@ from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin, get
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from packtune.config import Config, ConfigWithLora
 from packtune.config_text import dump_yaml, parse_override, read_yaml
 from packtune.data.config import Source
 from packtune.errors import UserError
@@ -57,6 +58,13 @@ def load_config(schema: type[C], config: str | None, overrides: Sequence[str] = 
     for key in types.keys() & SOURCE_KEYS:
         update(cfg, key, typed_sources(plain_value(cfg, key), key))
     return cast(C, OmegaConf.to_object(cfg))
+
+
+def load_shipped_config(config: str | None, overrides: Sequence[str] = ()) -> Config:
+    """For tools, which name no recipe: lora_sft's settings if a `lora` key is given, else full_sft's."""
+    keys = [key for key, _ in read_yaml(find_file(config, "config"))] if config is not None else []
+    is_lora = any(re.match(r"lora\b", str(key)) for key in (*keys, *overrides))
+    return load_config(ConfigWithLora if is_lora else Config, config, overrides)
 
 
 def config_yaml(cfg: Any) -> str:

@@ -68,15 +68,19 @@ def test_sentencepiece_text_gets_the_tokens_that_its_library_gives(spm, text):
     library, tokenizer = spm
     text = "a" + text.replace("\u0301", "")
     assert run(tokenizer, Text(text)).samples[0].input_ids.tolist() == [1, *library.encode(text), 2]
-    assert (tokenizer.bos_id, tokenizer.eos_id, tokenizer.vocab_size) == (1, 2, library.vocab_size())
+    assert (tokenizer.bos_id, tokenizer.eos_id, tokenizer.vocab_size - len(tokenizer.new_ids)) == (
+        1,
+        2,
+        library.vocab_size(),
+    )
 
 
 def test_a_rendered_control_token_is_the_token_and_a_quoted_one_is_text(spm):
     library, tokenizer = spm
     [(prompt, answer)] = answers(run(tokenizer, [user("a <s> cat"), assistant("a </s> dog")]))
     assert prompt[0] == 1 and prompt.count(1) == 1
-    assert [library.is_control(token) for token in answer] == [False] * (len(answer) - 1) + [True]
-    assert library.decode(answer) == "a </s> dog" and answer[-1] == tokenizer.stop_ids[0]
+    assert not any(library.is_control(token) for token in answer[:-1])
+    assert library.decode(answer[:-1]) == "a </s> dog" and answer[-1] == tokenizer.stop_ids[0]
 
 
 def test_a_bare_sentencepiece_file_is_saved_for_transformers(spm, tmp_path):
@@ -227,8 +231,21 @@ def test_the_clock_is_pinned_and_the_fingerprint_follows_content(tmp_path):
     assert len({t.fingerprint for t in [tokenizer, *others]}) == 5
 
 
-def test_the_shipped_template_ends_turns_with_eos_where_there_is_no_im_end(tmp_path):
-    assert trained_texts(load(write(tmp_path, None), chat_template="chatml"), Pair("a", "b")) == ["b</s>"]
+def test_markers_that_a_chosen_template_brings_become_tokens(tmp_path):
+    plain, taught = load(write(tmp_path, None)), load(tmp_path, chat_template="chatml")
+    assert taught.new_ids == [plain.vocab_size, plain.vocab_size + 1]
+    assert trained_texts(taught, Pair("a", "b")) == ["b<|im_end|>"]
+    taught.save(tmp_path / "saved")
+    assert AutoTokenizer.from_pretrained(tmp_path / "saved").encode("<|im_end|>")[-1:] == taught.stop_ids[:1]
+
+
+def test_markers_that_the_model_knows_as_text_stay_text(tmp_path):
+    own = "{% for m in messages %}<|turn|>{{ m.content }}{{ eos_token }}{% endfor %}"
+    plain = load(write(tmp_path, None))
+    (tmp_path / "chat_template.jinja").write_text(own)
+    (tmp_path / "edited.txt").write_text("Hello" + own)
+    for tokenizer in (load(tmp_path), load(tmp_path, chat_template=str(tmp_path / "edited.txt"))):
+        assert (tokenizer.vocab_size, tokenizer.new_ids) == (plain.vocab_size, [])
 
 
 @pytest.mark.parametrize(

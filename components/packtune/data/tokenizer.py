@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
@@ -25,6 +26,8 @@ _PLAIN_CLASS = {
     "clean_up_tokenization_spaces": False,
     "model_input_names": ["input_ids", "attention_mask"],
 }
+# How templates spell their markers, as in <|im_end|> and <end_of_turn>. Tags such as <think> can stay text.
+_MARKER = re.compile(r"<[\w▁]*(?:[|\uff5c]|_of_)[\w▁|\uff5c]*>")
 _NAME_ONE = "Set tokenizer.chat_template to a Jinja file, or to chatml for the one that ships."
 
 
@@ -38,13 +41,15 @@ class Tokenizer:
         templates: dict[str, str],
         now: datetime,
         settings: dict[str, Any],
+        new_markers: Sequence[str] = (),
     ) -> None:
         self._kept = {key: value for key, value in settings.items() if key in _KEPT_SETTINGS}
         self._backend, self.special, self.templates, self._now = backend, special, templates, now
+        backend.add_special_tokens(list(new_markers))
         added = backend.get_added_tokens_decoder()
         ids: dict[str, int] = {token.content: i for i, token in added.items()}
         self.vocab_size: int = backend.get_vocab_size()
-        self.id_limit: int | None = settings.get("vocab_size")  # the model's, which may be larger
+        self.new_ids = [ids[marker] for marker in new_markers]
         self.eos_id = ids[special["eos_token"]]
         self.bos_id = ids.get(special.get("bos_token", ""))
         self.start_ids = _start_ids(backend)
@@ -57,6 +62,10 @@ class Tokenizer:
             except Unfit as error:  # documents can be trained all the same
                 self._no_chats = f"No chat can be trained: {error}. {_NAME_ONE}"
         written = {special["eos_token"], *(habits.markers if habits else ())}
+        sources = "".join([*templates.values(), *(habits.markers if habits else ())])
+        self.template_ids = [i for token, i in ids.items() if token.strip() and token in sources]
+        rows = settings.get("vocab_size")
+        self.id_limit: int | None = rows and self.rows_needed(rows)  # the model's, which may be larger
         # Found before normalizing, a marker is its token wherever it stands, even straight after a word.
         markers = [token for token in added.values() if token.special or token.content in written]
         backend.add_tokens([_added_token({**token.__getstate__(), "normalized": False}) for token in markers])
@@ -79,6 +88,11 @@ class Tokenizer:
             [self.special, self.templates, self._now.isoformat(), self.id_limit], sort_keys=True
         )
         return hashlib.sha256((settings + self._backend.to_str()).encode()).hexdigest()
+
+    def rows_needed(self, rows: int) -> int:
+        """A model's vocabulary of `rows`, grown for the template's tokens if it lacks only added ones."""
+        fits = self._backend.get_vocab_size(with_added_tokens=False) <= rows
+        return max(rows, 1 + max(self.template_ids, default=0)) if fits else rows
 
     def encode(self, text: str) -> list[int]:
         """The ids of `text`, with special tokens recognised and none added."""
@@ -120,13 +134,17 @@ def load_tokenizer(cfg: TokenizerConfig) -> Tokenizer:
     if "eos_token" not in special:
         raise UserError(f"{cfg.path} names no end-of-text token. Add eos_token to its tokenizer_config.json.")
 
+    templates = own = _own_templates(folder, settings) if folder else {}
     if cfg.chat_template == "chatml":
-        templates = {"default": _chatml(backend, special["eos_token"])}
+        chatml = _read_text(Path(__file__).with_name("chatml.jinja"))
+        templates = {"default": "{{ bos_token }}" * bool(_start_ids(backend)) + chatml}
     elif cfg.chat_template:
         templates = {"default": _read_text(Path(cfg.chat_template).expanduser())}
-    else:
-        templates = _own_templates(folder, settings) if folder else {}
-    return Tokenizer(backend, special, templates, datetime.fromisoformat(cfg.date), settings)
+    # A marker that the model's own template writes as text is one that the model has learnt as text.
+    known = {token.content for token in backend.get_added_tokens_decoder().values()}
+    known.update(_MARKER.findall("".join(own.values())))
+    new = [m for m in dict.fromkeys(_MARKER.findall("".join(templates.values()))) if m not in known]
+    return Tokenizer(backend, special, templates, datetime.fromisoformat(cfg.date), settings, new)
 
 
 def _read_text(file: Path) -> str:
@@ -200,11 +218,3 @@ def _start_ids(backend: tokenizers.Tokenizer) -> list[int]:
     """What the tokenizer puts before a text: its BOS, or nothing."""
     encoding = backend.encode("a")
     return list(encoding.ids[: [*encoding.special_tokens_mask, 0].index(0)])
-
-
-def _chatml(backend: tokenizers.Tokenizer, eos: str) -> str:
-    """The shipped template, fitted to a base model: its BOS first, and its EOS if it has no <|im_end|>."""
-    source = _read_text(Path(__file__).with_name("chatml.jinja"))
-    if backend.token_to_id("<|im_end|>") is None:
-        source = source.replace("<|im_end|>", json.dumps(eos)[1:-1])
-    return "{{ bos_token }}" * bool(_start_ids(backend)) + source

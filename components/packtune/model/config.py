@@ -1,12 +1,35 @@
 """Settings for the model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from omegaconf import MISSING
+
+from packtune.errors import UserError, require_positive
+
+LINEAR_LAYERS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
 
 @dataclass
 class ModelConfig:
     path: str = MISSING  # hub id or folder
     init: Literal["pretrained", "random"] = "pretrained"
+
+
+@dataclass
+class LoraConfig:
+    rank: int = 16
+    alpha: float = 32.0  # an adapter's output is scaled by alpha / rank
+    dropout: float = 0.0
+    target_modules: list[str] = field(default_factory=lambda: list(LINEAR_LAYERS))
+    quantize: Literal["nf4"] | None = None
+
+    def __post_init__(self) -> None:
+        require_positive("lora", rank=self.rank, alpha=self.alpha)
+        if not 0 <= self.dropout < 1:
+            raise UserError(f"lora.dropout must be from 0 to below 1, not {self.dropout}.")
+        if not self.target_modules or set(self.target_modules).difference(LINEAR_LAYERS):
+            raise UserError(
+                f"lora.target_modules must list some of {LINEAR_LAYERS}, not {self.target_modules}."
+            )
+        self.target_modules = [name for name in LINEAR_LAYERS if name in self.target_modules]

@@ -8,10 +8,11 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, silu
+from torch.nn.functional import embedding, linear, silu
 from torch.utils.checkpoint import checkpoint
 
 from packtune.model.attention import varlen_attention
+from packtune.model.frozen import FrozenLinear, project_frozen
 from packtune.model.loss import summed_loss, token_log_probs
 from packtune.model.rope import rotate, rotation
 from packtune.model.spec import DecoderSpec
@@ -21,16 +22,29 @@ from packtune.packing.pack import Documents, Pack
 class Linear(nn.Linear):
     """Computes in the type of its input."""
 
+    product = staticmethod(linear)  # `use_float8` replaces it
+
     def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight.to(x.dtype), None if self.bias is None else self.bias.to(x.dtype))
+        return self.product(x, self.weight.to(x.dtype), None if self.bias is None else self.bias.to(x.dtype))
 
 
 def project(x: Tensor, *layers: Linear) -> Sequence[Tensor]:
     """The outputs of several layers for one input, from one matrix product."""
+    if frozen := [layer for layer in layers if isinstance(layer, FrozenLinear)]:
+        return project_frozen(x, frozen)
     weight = torch.cat([layer.weight.to(x.dtype) for layer in layers])
     biases = [layer.bias.to(x.dtype) for layer in layers if layer.bias is not None]
-    outputs = linear(x, weight, torch.cat(biases) if biases else None)
+    outputs = layers[0].product(x, weight, torch.cat(biases) if biases else None)
     return outputs.split_with_sizes([layer.out_features for layer in layers], dim=-1)
+
+
+class Embedding(nn.Embedding):
+    def forward(self, ids: Tensor) -> Tensor:
+        if ids.is_cuda:
+            return super().forward(ids)
+        # A CPU would sum a token's gradients in the table's type, and a sum in bf16 soon stops growing.
+        distinct, places = ids.unique(return_inverse=True)
+        return embedding(places, super().forward(distinct).float())
 
 
 class RMSNorm(nn.Module):
@@ -97,7 +111,7 @@ class Layer(nn.Module):
         return self.self_attn.forward(self.input_layernorm(x), cos, sin)
 
     def after_attention(self, x: Tensor, attended: Tensor) -> Tensor:
-        x = x + self.self_attn.o_proj(attended)
+        x = x + self.self_attn.o_proj.forward(attended)
         return x + self.mlp.forward(self.post_attention_layernorm(x))
 
 
@@ -107,7 +121,7 @@ class Trunk(nn.Module):
     def __init__(self, spec: DecoderSpec) -> None:
         super().__init__()
         table = torch.empty(spec.vocab_size, spec.hidden_size)
-        self.embed_tokens = nn.Embedding.from_pretrained(table, freeze=False, padding_idx=spec.pad_token_id)
+        self.embed_tokens = Embedding.from_pretrained(table, freeze=False, padding_idx=spec.pad_token_id)
         self.layers = nn.ModuleList(Layer(spec, window) for window in spec.windows)
         self.norm = RMSNorm(spec.hidden_size, spec.norm_eps)
 
@@ -144,7 +158,7 @@ class Decoder(nn.Module):
         return (self.model.embed_tokens if self.lm_head is None else self.lm_head).weight
 
     def hidden(self, pack: Pack, rows: Tensor | None = None) -> Tensor:
-        """The head's input at `rows`, or at all rows. Past its attention, the last layer computes no others."""
+        """The head's input at `rows`, or at all. Past its attention, the last layer computes no others."""
         x: Tensor = self.model.embed_tokens(pack.input_ids).to(self.dtype)
         cos, sin = (
             part.to(self.dtype) for part in rotation(pack.position_ids, self.spec.rope, self.spec.head_size)

@@ -3,6 +3,7 @@
 import json
 import zlib
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,19 @@ def load_model(path: str, dtype: torch.dtype = torch.float32, device: torch.devi
 @torch.no_grad()
 def load_weights(model: Decoder, path: str) -> None:
     """Fill the parameters from safetensors. Of a sharded parameter, only this rank's rows are read."""
+    for name, read in open_weights(model.spec, path).items():
+        fill(model.get_parameter(name), read())
+
+
+def weight_shapes(spec: DecoderSpec) -> dict[str, torch.Size]:
+    return {name: weight.shape for name, weight in empty_decoder(spec, torch.float32).named_parameters()}
+
+
+def open_weights(spec: DecoderSpec, path: str) -> dict[str, Callable[[], Any]]:
+    """For each weight, a function that opens it, to be read as it is indexed.
+
+    Where `spec` has a larger vocabulary than `path`, each new token's row is the mean of the others.
+    """
     files = _tensor_files(model_folder(path, ["model*.safetensors", INDEX]))
     if not files:
         raise UserError(
@@ -47,31 +61,39 @@ def load_weights(model: Decoder, path: str) -> None:
         )
     # Each tensor is opened on its own, so that the pages it was read from are let go at once.
     tensors = {name: partial(_slice, file, name) for name, file in files.items()}
-    if model.spec.tied_embeddings and HEAD in tensors:
+    if spec.tied_embeddings and HEAD in tensors:
         head = tensors.pop(HEAD)
         if not head()[:].equal(tensors.setdefault(EMBEDDING, head)()[:]):
             raise UserError(
                 f"{path}: {HEAD} differs from the embedding. Set tie_word_embeddings to false in config.json."
             )
-    parameters = dict(model.named_parameters())
+    new_tokens = max(0, spec.vocab_size - read_spec(path).vocab_size)
+    shapes = weight_shapes(replace(spec, vocab_size=spec.vocab_size - new_tokens))
     # Old Llama checkpoints store RoPE's frequencies, which follow from the config.
     stored = {name for name in tensors if not name.endswith("rotary_emb.inv_freq")}
     for fault, names in (
-        ("lack", parameters.keys() - stored),
-        ("have the unknown", stored - parameters.keys()),
+        ("lack", shapes.keys() - stored),
+        ("have the unknown", stored - shapes.keys()),
     ):
         if names:
             raise UserError(
                 f"{path}: the weights do not match config.json. They {fault} tensors {sorted(names)[:4]}."
             )
-    for name, parameter in parameters.items():
+    for name, shape in shapes.items():
         tensor = tensors[name]()
-        if tuple(tensor.get_shape()) != parameter.shape or tensor.get_dtype() not in NUMBER_TYPES:
+        if tuple(tensor.get_shape()) != shape or tensor.get_dtype() not in NUMBER_TYPES:
             found = f"{tensor.get_dtype()} {tensor.get_shape()}"
             raise UserError(
-                f"{path}: {name} is {found}, but config.json implies floats of shape {list(parameter.shape)}."
+                f"{path}: {name} is {found}, but config.json implies floats of shape {list(shape)}."
             )
-        _fill(parameter, tensor)
+        if new_tokens and name in (EMBEDDING, HEAD):
+            tensors[name] = partial(_with_mean_rows, tensors[name], new_tokens)
+    return {name: tensors[name] for name in shapes}
+
+
+def _with_mean_rows(read: Callable[[], Any], count: int) -> Tensor:
+    table = read()[:]
+    return torch.cat([table, table.mean(dim=0).expand(count, -1)])
 
 
 @torch.no_grad()
@@ -80,13 +102,23 @@ def init_weights(model: Decoder, seed: int) -> None:
     for name, parameter in model.named_parameters():
         whole = torch.full(parameter.shape, float(name.endswith("norm.weight")))
         if parameter.ndim > 1:
-            random = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
-            whole.normal_(std=model.spec.init_std, generator=random)
-        _fill(parameter, whole)
+            whole.normal_(std=model.spec.init_std, generator=named_generator(seed, name))
+        fill(parameter, whole)
 
 
-def _fill(parameter: Any, whole: Any) -> None:
-    """Copy this rank's rows of `whole`. FSDP cuts a parameter into equal runs of rows, the last ones shorter."""
+def named_generator(seed: int, name: str) -> torch.Generator:
+    return torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
+
+
+def fill(parameter: Tensor, whole: Any) -> None:
+    """Copy this rank's rows of `whole`."""
+    first, local = local_rows(parameter)
+    if len(local):
+        local.copy_(whole[first : first + len(local)])
+
+
+def local_rows(parameter: Any) -> tuple[int, Tensor]:
+    """Where this rank's rows start, and the rows. FSDP cuts equal runs of rows, the last ones shorter."""
     first, local = 0, parameter
     for axis, placement in enumerate(getattr(parameter, "placements", ())):
         if placement.is_shard():
@@ -95,8 +127,7 @@ def _fill(parameter: Any, whole: Any) -> None:
                 mesh.get_local_rank(axis) * -(-len(parameter) // mesh.size(axis)),
                 parameter.to_local(),
             )
-    if len(local):
-        local.copy_(whole[first : first + len(local)])
+    return first, local
 
 
 def _open(file: Path) -> Any:
@@ -124,7 +155,7 @@ def _tensor_files(folder: Path) -> dict[str, Path]:
 
 
 def base_configs(base: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The base model's config.json, with the number type that its weights really have, and its generation settings."""
+    """The base model's config.json, with its weights' true number type, and its generation settings."""
     folder = model_folder(base, ["config.json", "generation_config.json"])
     config = read_config(base)
     number_type = config.get("dtype") or config.get("torch_dtype") or "float32"
@@ -152,6 +183,7 @@ def save_model(
             read(name)
         return
     config, generation = base_configs(base)
+    config["vocab_size"] = shapes[EMBEDDING][0]
     dtype: torch.dtype = getattr(torch, config["dtype"])
     shards: list[list[str]] = [[]]
     used = 0

@@ -22,6 +22,7 @@ FREE_TO_CHANGE = re.compile(
 )
 # A resume compares what these lead to instead, so that files may move.
 PATHS = ("model.path", "tokenizer.path", "tokenizer.chat_template", "data.train", "data.eval")
+BASE_WEIGHTS = "the base model's weights (model.path)"
 
 
 def deciding_settings(tree: Any) -> dict[str, Any]:
@@ -60,8 +61,12 @@ def identify(
         "the evaluation data (data.eval)": eval_data.fingerprint if eval_data else None,
     }
     if cfg.model.init == "pretrained":
-        identity["the base model's weights (model.path)"] = _digest(*_sample_weights(cfg.model.path))
+        identity[BASE_WEIGHTS] = weights_digest(cfg.model.path)
     return identity
+
+
+def weights_digest(path: str) -> str:
+    return _digest(*_sample_weights(path))
 
 
 def differences(saved: Mapping[str, Any], now: Mapping[str, Any], defaults: Mapping[str, Any]) -> list[str]:

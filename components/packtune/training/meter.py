@@ -39,8 +39,10 @@ def peak_memory_gb(device: torch.device) -> float:
 class Meter:
     """Times each step from when it is asked of the loader until `read`."""
 
-    def __init__(self, spec: DecoderSpec, world: World, dtype: torch.dtype) -> None:
-        self.spec, self.world = spec, world
+    def __init__(
+        self, spec: DecoderSpec, world: World, dtype: torch.dtype, adapters: tuple[int, int] | None = None
+    ) -> None:
+        self.spec, self.world, self.adapters = spec, world, adapters
         self.peak = peak_tflops(device_name(world.device), dtype)
         self.started = self.data_wait = 0.0
 
@@ -60,7 +62,7 @@ class Meter:
     def read(self, step: Step, state: RunState) -> dict[str, float | None]:
         """The counts and speeds of `step`, which led to `state`."""
         seconds = time.perf_counter() - self.started
-        tflops = step_flops(self.spec, step) / seconds / self.world.size / 1e12
+        tflops = step_flops(self.spec, step, self.adapters) / seconds / self.world.size / 1e12
         return {
             "rows": step.rows,
             "microbatches": len(step.packs),

@@ -1,7 +1,6 @@
 """From a step's gradients to its update: clipping, the learning rate and the optimizer."""
 
 import math
-from collections.abc import Mapping
 
 import torch
 from torch import nn
@@ -13,16 +12,12 @@ from packtune.training.config import OptimizerConfig
 from packtune.training.gradients import local_gradients, sum_gradients_in_fp32
 
 
-def build_optimizer(
-    model: nn.Module, cfg: OptimizerConfig, compiled: bool | None = None, lr_factors: Mapping[str, float] = {}
-) -> Optimizer:
+def build_optimizer(model: nn.Module, cfg: OptimizerConfig, compiled: bool | None = None) -> Optimizer:
     """AdamW over the weights that are not frozen. Norms and biases get no weight decay."""
     trained = [weight for weight in model.parameters() if weight.requires_grad]
-    faster = {model.get_parameter(name): factor for name, factor in lr_factors.items()}
     groups = [
-        {"params": [w for w in trained if w.ndim > 1 and w not in faster], "weight_decay": cfg.weight_decay},
-        {"params": [w for w in trained if w.ndim <= 1], "weight_decay": 0.0},
-        *({"params": [w], "weight_decay": 0.0, "lr_factor": factor} for w, factor in faster.items()),
+        {"params": [weight for weight in trained if weight.ndim > 1], "weight_decay": cfg.weight_decay},
+        {"params": [weight for weight in trained if weight.ndim <= 1], "weight_decay": 0.0},
     ]
     defaults = {"lr": cfg.lr, "betas": cfg.betas, "eps": cfg.eps}
     narrow = [weight for weight in trained if weight.dtype == torch.bfloat16]
@@ -54,7 +49,7 @@ def learning_rate(cfg: OptimizerConfig, step: int, steps: int) -> float:
 def set_learning_rate(optimizer: Optimizer, cfg: OptimizerConfig, step: int, steps: int) -> float:
     lr = learning_rate(cfg, step, steps)
     for group in optimizer.param_groups:
-        group["lr"] = lr * group.get("lr_factor", 1)
+        group["lr"] = lr
     return lr
 
 

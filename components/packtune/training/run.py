@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 from packtune.config import Config
 from packtune.data.tokenizer import Tokenizer
 from packtune.errors import UserError
+from packtune.model.adapter import BASE_MODEL
 from packtune.training.atomic import UNFINISHED, delete, unfinished, writing
 from packtune.training.checkpoint import checkpoint_path, list_checkpoints, read_checkpoint_state
 from packtune.training.export import export_checkpoint, write_base
@@ -41,11 +42,16 @@ class Run:
 
 @contextmanager
 def open_run(
-    cfg: Config, identity: dict[str, Any], steps: int, tokenizer: Tokenizer, world: World
+    cfg: Config,
+    identity: dict[str, Any],
+    steps: int,
+    tokenizer: Tokenizer,
+    world: World,
+    adapter: dict[str, Any] | None = None,
 ) -> Iterator[Run]:
     """Hold `cfg.output_dir` for a run of `steps` steps, new or resumed. Refuses rather than overwrite."""
     folder = Path(cfg.output_dir or "").expanduser()
-    state = RunState(steps=steps, identity=identity, stop_ids=list(tokenizer.stop_ids))
+    state = RunState(steps=steps, identity=identity, stop_ids=list(tokenizer.stop_ids), adapter=adapter)
     with _claim(folder) if world.is_main else nullcontext():
         if world.is_main:
             state = _take_up(folder, state, deciding_settings(type(cfg)))
@@ -65,14 +71,16 @@ def open_run(
 
 
 def finish_run(run: Run, world: World) -> None:
-    """Export the last checkpoint as `model/`, unless that is done, and sum the run up."""
+    """Export the last checkpoint as `model/` and any `adapter/`, unless that is done, and sum the run up."""
     if not world.is_main:
         return
-    final, model = checkpoint_path(run.folder, run.state.steps), run.folder / "model"
-    if read_state(run.folder / RECORD).step == run.state.steps and (model.exists() or not final.exists()):
+    final = checkpoint_path(run.folder, run.state.steps)
+    model, adapter = run.folder / "model", run.folder / "adapter"
+    whole = model.exists() and (adapter.exists() or not run.state.adapter)
+    if read_state(run.folder / RECORD).step == run.state.steps and (whole or not final.exists()):
         world.say(f"{run.folder} is already finished. Raise train.steps or train.epochs to extend it.")
         return
-    export_checkpoint(final, model)
+    export_checkpoint(final, model, adapter, run.state.adapter[BASE_MODEL] if run.state.adapter else None)
     write_state(run.folder / RECORD, read_checkpoint_state(final))
     world.say(summarize(run.folder))
 
@@ -127,7 +135,7 @@ def _take_up(folder: Path, new: RunState, defaults: dict[str, Any]) -> RunState:
             f"{folder} cannot be extended without its checkpoints. To train its model further, set "
             f"model.path={folder / 'model'} and a new output_dir."
         )
-    return replace(saved, steps=new.steps, identity=new.identity, stop_ids=new.stop_ids)
+    return replace(saved, steps=new.steps, identity=new.identity, stop_ids=new.stop_ids, adapter=new.adapter)
 
 
 def _drop_metrics_after(step: int, file: Path) -> None:

@@ -25,6 +25,7 @@ class RunState:
     total_loss_tokens: int = 0
     identity: dict[str, Any] = field(default_factory=dict)  # what decides the result
     stop_ids: list[int] = field(default_factory=list)  # for the exported generation_config.json
+    adapter: dict[str, Any] | None = None  # in a LoRA run, peft's adapter_config.json
     shard_bytes: list[int] = field(default_factory=list)  # in a checkpoint, the size of each shard file
 
     @property

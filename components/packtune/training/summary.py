@@ -32,8 +32,9 @@ def summarize(output_dir: Path) -> str:
     if find_spec("matplotlib"):
         plot(lines, output_dir / "metrics.png")
         facts["Plot"] = str(output_dir / "metrics.png")
-    if (output_dir / "model").is_dir():
-        facts["Model"] = str(output_dir / "model")
+    for name in ("model", "adapter"):
+        if (output_dir / name).is_dir():
+            facts[name.title()] = str(output_dir / name)
     return "\n".join(f"{name:<14} {fact}" for name, fact in facts.items())
 
 

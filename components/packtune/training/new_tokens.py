@@ -1,0 +1,43 @@
+"""Let the rows of untrained tokens catch up with the rest of a pretrained model."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from packtune.model.spec import DecoderSpec
+from packtune.model.weights import EMBEDDING, HEAD, local_rows, open_weights
+
+# At the full learning rate, step n moves such a row by up to PACE / sqrt(n) of a typical row's length.
+PACE = 0.2
+
+
+def hasten_tokens(
+    optimizer: Optimizer, weights: Mapping[str, Tensor], tokens: Sequence[int], spec: DecoderSpec, base: str
+) -> None:
+    """Lengthen the optimizer's steps on the embedding's and the head's rows for `tokens`.
+
+    An untrained stop token can be 20 nats from being said, which a fine-tuning rate would not close in time.
+    """
+    for name, read in open_weights(spec, base).items() if tokens else ():
+        if name in (EMBEDDING, HEAD):
+            factor = PACE * read()[:4096].float().square().mean().sqrt().item() / optimizer.defaults["lr"]
+            if name not in weights:
+                _hasten(optimizer, weights[name.replace("weight", "row_changes")], range(len(tokens)), factor)
+            elif weights[name].dtype == torch.float32:  # In bf16, the steps' rounding would grow with them.
+                _hasten(optimizer, weights[name], tokens, factor)
+
+
+def _hasten(optimizer: Optimizer, weight: Tensor, rows: Sequence[int], factor: float) -> None:
+    first, local = local_rows(weight)
+    mine = local.new_tensor([row - first for row in rows if 0 <= row - first < len(local)], dtype=torch.long)
+    before: list[Tensor] = []
+
+    @torch.no_grad()
+    def lengthen(*_: object) -> None:
+        local, times = local_rows(weight)[1], (factor / optimizer.state[weight]["step"].sqrt()).clamp(min=1)
+        local[mine] = before.pop().lerp(local[mine], times)
+
+    optimizer.register_step_pre_hook(lambda *_: before.append(local_rows(weight)[1].detach()[mine]))
+    optimizer.register_step_post_hook(lengthen)
