@@ -160,8 +160,8 @@ def test_the_head_and_the_last_mlp_see_only_trained_rows(windowed):
     packed = pack([sample(range(3, 53), np.arange(50) >= 47)])
     with torch.profiler.profile(record_shapes=True) as profile:
         windowed(packed)
-    products = [event.input_shapes[:2] for event in profile.events() if event.name == "aten::linear"]
-    assert [rows for (rows, _), _ in products] == [50, 50, 50, 50, 50, 3, 3, 3, 3]
+    products = [event.input_shapes[:2] for event in profile.events() if event.name == "aten::mm"]
+    assert [rows for (rows, _), _ in products[:9]] == [50, 50, 50, 50, 50, 3, 3, 3, 3]
 
 
 def test_filler_gives_every_parameter_a_gradient_of_zero(windowed):

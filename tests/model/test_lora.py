@@ -150,7 +150,8 @@ def test_nf4_takes_any_shape_and_rows_of_zeros(shape):
     assert sum(part.nbytes for part in matrix.parts) < 0.53 * weight.numel() + 2300
 
 
-def test_the_flop_count_is_what_the_matrix_products_cost(tiny_model):
+def test_the_flop_count_is_what_the_matrix_products_cost(tiny_model, monkeypatch):
+    monkeypatch.setattr("packtune.model.product.ONEDNN_TYPES", [])  # The counter knows only torch's products.
     model = build(tiny_model, target_modules=["q_proj", "down_proj"])
     step = pack_step(batch_of(SAMPLES), BatchConfig(pack_tokens=512))
 

@@ -71,7 +71,8 @@ def test_parameters_and_the_cost_of_attention_follow_from_the_shape():
     assert 1 / scheduling_cost(spec).quadratic == pytest.approx(53_248)
 
 
-def test_flops_are_the_products_really_made_plus_the_visible_half_of_attention(tiny_model):
+def test_flops_are_the_products_really_made_plus_the_visible_half_of_attention(tiny_model, monkeypatch):
+    monkeypatch.setattr("packtune.model.product.ONEDNN_TYPES", [])  # The counter knows only torch's products.
     model = load_model(str(tiny_model))
     samples = [*random_samples([40, 25]), sample([1] * 30), sample([1] * 20 + [2] * 5)]
     step = pack_step(batch_of(samples), BatchConfig(pack_tokens=512))

@@ -39,11 +39,10 @@ from packtune.model.spec import read_spec
 from packtune.packing.steps import StepRows
 
 # The quickest settings found for each peer on the CPU in docs/performance.md. peer.py explains the flags.
+ROW_BY_ROW = ["trl --attention=eager --compile", "unsloth --attention=eager --pad-to=32"]
 BEST_SETTINGS = {
-    "short": ["trl", "unsloth"],
-    "chat": ["trl", "unsloth"],
-    "prompted": ["trl", "unsloth"],
-    "long": ["trl", "unsloth"],
+    "short": [f"{peer} --rows-per-pass=2" for peer in ROW_BY_ROW],
+    "long": ["trl", "unsloth"],  # Eager attention would not fit in memory.
 }
 
 
@@ -198,7 +197,7 @@ def main(args: argparse.Namespace, scratch: Path) -> None:
     )
     args.peer_data = file if args.raw else tokenized
 
-    peers = BEST_SETTINGS.get(args.workload, BEST_SETTINGS["short"])
+    peers = BEST_SETTINGS.get(args.workload, ROW_BY_ROW)
     installed = [name for name in peers if args.unsloth_python or "unsloth" not in name]
     with ExitStack() as stack:
         runs = []

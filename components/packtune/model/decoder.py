@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from packtune.model.attention import varlen_attention
 from packtune.model.frozen import FrozenLinear, project_frozen
 from packtune.model.loss import summed_loss, token_log_probs
+from packtune.model.product import product
 from packtune.model.rope import rotate, rotation
 from packtune.model.spec import DecoderSpec
 from packtune.packing.pack import Documents, Pack
@@ -22,7 +23,7 @@ from packtune.packing.pack import Documents, Pack
 class Linear(nn.Linear):
     """Computes in the type of its input."""
 
-    product = staticmethod(linear)  # `use_float8` replaces it
+    product = staticmethod(product)  # `use_float8` replaces it
 
     def forward(self, x: Tensor) -> Tensor:
         return self.product(x, self.weight.to(x.dtype), None if self.bias is None else self.bias.to(x.dtype))

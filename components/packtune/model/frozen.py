@@ -7,12 +7,13 @@ from torch import Tensor, nn
 from torch.nn.functional import dropout, embedding, linear, pad
 
 from packtune.model.config import LoraConfig
+from packtune.model.product import product
 
 
 class FrozenLinear(nn.Module):
     """x W^T + bias, and where it is `adapted`, plus alpha / rank * dropout(x) A^T B^T."""
 
-    product = staticmethod(linear)  # `use_float8` replaces it
+    product = staticmethod(product)  # `use_float8` replaces it
 
     def __init__(self, layer: nn.Linear, cfg: LoraConfig, adapted: bool) -> None:
         super().__init__()

@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.nn.functional import linear, softplus
 from torch.utils.checkpoint import checkpoint
 
+from packtune.model.product import product, weight_gradient
+
 # Logits in one chunk. Each chunk costs a pass over the head's gradient, so chunks must not be small.
 CHUNK_LOGITS = 2**26
 GPU_CHUNK_LOGITS = 2**29
@@ -50,7 +52,7 @@ def _rivals(rows: Tensor, block: Tensor, targets: Tensor) -> tuple[Tensor, Tenso
 
     `targets` count from the block's start, and may lie outside it.
     """
-    logits = linear(rows, block)
+    logits = product(rows, block)
     places = torch.arange(len(rows), device=rows.device), targets.clamp(0, len(block) - 1)
     logits[places] = logits[places].masked_fill(places[1] == targets, -torch.inf)
     shares = logits.softmax(dim=-1)
@@ -88,9 +90,11 @@ class _LossWithGradients(torch.autograd.Function):
             if head_grad is not None:
                 head_grad.index_add_(0, wanted, -pull * rows)
             for block, start, share, push in zip(blocks, starts, shares, pushes, strict=True):
-                rows_grad.addcmul_(share @ block, push)
+                rows_grad.addcmul_(product(share, block.T), push)
                 if head_grad is not None:
-                    head_grad[start : start + len(block)].add_(share.T @ (push * rows).to(rows.dtype))
+                    head_grad[start : start + len(block)].add_(
+                        weight_gradient(share, (push * rows).to(rows.dtype))
+                    )
         ctx.save_for_backward(hidden_grad, head_grad)
         return loss
 

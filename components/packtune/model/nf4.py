@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from packtune.model.product import product
 from packtune.model.quiet_torchao import import_torchao
 
 
@@ -36,7 +37,7 @@ def dequantize(parts: list[Tensor], rows: int) -> Tensor:
 @torch.library.custom_op("packtune::nf4_product", mutates_args=())
 def _product(x: Tensor, parts: list[Tensor], rows: int, transpose: bool) -> Tensor:
     weight = dequantize(parts, rows).to(x.dtype)
-    return x @ (weight.T if transpose else weight)
+    return product(x, weight if transpose else weight.T)
 
 
 @_product.register_fake

@@ -1,0 +1,55 @@
+"""The product of activations and a weight matrix, which is most of a step.
+
+On an x86 CPU, torch's own product reorders the weight piecemeal as it goes, and in fp32 does not use oneDNN.
+Handing oneDNN the weight in the layout that it wants is quicker.
+"""
+
+import platform
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+FEWEST_ROWS = 384  # to win back the time that reordering takes
+ONEDNN_TYPES: list[torch.dtype] = []
+if platform.machine() == "x86_64" and torch.backends.mkldnn.is_available():
+    ONEDNN_TYPES = [torch.float32, *[torch.bfloat16] * torch.ops.mkldnn._is_mkldnn_bf16_supported()]
+
+
+def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`linear`, for x [rows, inputs] and weight [outputs, inputs]."""
+    if not (x.is_cpu and x.dtype in ONEDNN_TYPES):
+        return linear(x, weight, bias)
+    output: Tensor = torch.ops.packtune.product(x, weight)
+    return output if bias is None else output + bias
+
+
+def _forward(x: Tensor, weight: Tensor) -> Tensor:
+    if len(x) < FEWEST_ROWS or not weight.numel():
+        return x @ weight.T
+    reordered = torch.ops.mkldnn._reorder_linear_weight(weight, len(x))
+    output: Tensor = torch.ops.mkldnn._linear_pointwise(x, reordered, None, "none", [], "")
+    return output
+
+
+def weight_gradient(gradient: Tensor, x: Tensor) -> Tensor:
+    """gradient^T x. Reordering either costs more than it saves in bf16."""
+    return product(gradient.T, x.T) if x.dtype == torch.float32 else gradient.T @ x
+
+
+def _remember(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+    x, weight = inputs
+    ctx.save_for_backward(x if weight.requires_grad else None, weight)
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None]:
+    x, weight = ctx.saved_tensors
+    return product(gradient, weight.T), None if x is None else weight_gradient(gradient, x)
+
+
+# An operator, so that the compiler calls it as it is.
+torch.library.define("packtune::product", "(Tensor x, Tensor weight) -> Tensor")
+torch.library.impl("packtune::product", "cpu", _forward)
+torch.library.register_fake("packtune::product", lambda x, weight: x.new_empty(x.shape[0], weight.shape[0]))
+torch.library.register_autograd("packtune::product", _backward, setup_context=_remember)
