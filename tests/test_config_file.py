@@ -9,10 +9,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from packtune.config import Config
+from packtune.config import Config, ConfigWithLora
 from packtune.config_file import config_yaml, key_types, load_config
 from packtune.data.config import Source
 from packtune.errors import UserError
+from packtune.model.config import LoraConfig
 from packtune.packing.config import BatchConfig
 from packtune.shipped import ROOT
 
@@ -213,7 +214,7 @@ def documented_defaults(text):
 def test_the_manual_lists_every_key_with_its_default(load):
     settings, _, sources = (ROOT / "docs/configuration.md").read_text().partition("## Data sources")
     documented = documented_defaults(settings)
-    assert documented.keys() == key_types(Config).keys()
+    assert documented.keys() == key_types(ConfigWithLora).keys()
     assert [key for key, default in documented.items() if default == "required"] == [
         "model.path",
         "data.train",
@@ -221,7 +222,8 @@ def test_the_manual_lists_every_key_with_its_default(load):
     overrides = [
         f"{key}={default.strip('`')}" for key, default in documented.items() if default != "required"
     ]
-    assert load(*overrides) == load()
+    assert load(*(setting for setting in overrides if not setting.startswith("lora."))) == load()
+    assert load_config(ConfigWithLora, "quickstart", overrides).lora == LoraConfig()
 
     documented = documented_defaults(sources)
     assert documented.keys() == key_types(Source).keys()
