@@ -29,8 +29,9 @@ from packtune.training.meter import Meter
 from packtune.training.metrics import open_log
 from packtune.training.new_tokens import hasten_tokens
 from packtune.training.optimizer import build_optimizer, clip_gradients, set_learning_rate
+from packtune.training.precision import check_device, lower_precision
 from packtune.training.run import Run, finish_run, open_run
-from packtune.training.runtime import lower_precision, require_known_tokens, seed_step, start_runtime
+from packtune.training.runtime import require_known_tokens, seed_step, start_runtime
 from packtune.training.saver import Saver
 from packtune.training.sharding import microbatches, shard
 from packtune.training.world import World, join_world
@@ -42,6 +43,7 @@ def main(cfg: Config) -> None:
         spec = read_spec(cfg.model.path)
         tokenizer = load_tokenizer(cfg.tokenizer)
         spec = fit_vocabulary(spec, tokenizer)
+        check_device(cfg.train, spec, world.device)
         cfg.data.max_length = cfg.data.max_length or spec.context_length
         cfg.output_dir = cfg.output_dir or default_output_dir(cfg, __file__)
 

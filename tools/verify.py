@@ -24,6 +24,7 @@ from packtune.model.weights import empty_decoder, init_weights, load_weights
 from packtune.packing.step import pack_step
 from packtune.packing.steps import Batch, StepRows, count_steps
 from packtune.training.gradients import backward, squared_norm
+from packtune.training.precision import check_device
 from packtune.training.runtime import Runtime, require_known_tokens, start_runtime
 from packtune.training.state import RunState
 from packtune.training.world import World, local_device
@@ -110,6 +111,7 @@ def verify(cfg: Config) -> bool:
     data, _ = load_data(cfg.data, standard_stages(cfg.data, tokenizer), cfg.train.seed)
     require_known_tokens(spec, [data])
     cfg.batch.packing, cfg.train.float8 = True, False  # float8's noise would hide a fault
+    check_device(cfg.train, spec, world.device)
     steps = cfg.train.steps or count_steps(data, cfg.batch, cfg.train.epochs)
     runtime = start_runtime(cfg, spec, data, RunState(steps=steps), world)
 

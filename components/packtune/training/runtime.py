@@ -5,13 +5,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
-from torch import nn
 
 from packtune.config import Config
 from packtune.data.dataset import Dataset
 from packtune.errors import UserError
 from packtune.model.attention import attention_backend
-from packtune.model.float8 import check_float8, use_float8
 from packtune.model.spec import DecoderSpec
 from packtune.model.tuning import (
     compilation_pays,
@@ -20,7 +18,6 @@ from packtune.model.tuning import (
     has_compiler,
     memory_per_rank,
 )
-from packtune.training.config import TrainConfig
 from packtune.training.meter import device_name
 from packtune.training.state import RunState
 from packtune.training.world import World
@@ -54,15 +51,12 @@ def start_runtime(cfg: Config, spec: DecoderSpec, data: Dataset, state: RunState
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
     dtype = compute_dtype(cfg.train.precision, world.device)
-    if cfg.train.compile and not has_compiler(world.device):
-        raise UserError("train.compile needs a compiler. Install g++, set CXX, or unset train.compile.")
     # To repeat bit for bit, a resumed run must choose as it did at its start.
     steps_left = state.steps - (0 if cfg.train.deterministic else state.step)
     step_tokens = cfg.batch.tokens or data.row_tokens.mean() * min(cfg.batch.size or 1, len(data))
     pays = compilation_pays(spec, world.device, int(steps_left * step_tokens / world.size))
-    if cfg.train.float8:
-        check_float8(spec, world.device)
-        pays |= world.device.type == "cuda" and has_compiler(world.device)  # to fuse the casts
+    if cfg.train.float8 and world.device.type == "cuda":
+        pays = has_compiler(world.device)  # It fuses the casts.
     fits = spec.parameters * (dtype.itemsize + 4) <= memory_per_rank(world.device) / 4
     # Memory must hold the longest sample anyway, and a long prompt is shared only in a pack that it fits.
     pack_tokens = max(default_pack_tokens(spec, world.device, dtype), data.longest_sample)
@@ -77,15 +71,6 @@ def start_runtime(cfg: Config, spec: DecoderSpec, data: Dataset, state: RunState
     if cfg.train.float8 and world.device.type == "cpu":
         world.say("A CPU only emulates float8, so train.float8 makes this run slower.")
     return runtime
-
-
-def lower_precision(model: nn.Module, cfg: TrainConfig, world: World) -> None:
-    """Apply `bf16_weights` and `float8` to a model that is not yet compiled, sharded or given memory."""
-    if cfg.float8:
-        use_float8(model, emulate=world.device.type == "cpu")
-    for weight in model.parameters():
-        if cfg.bf16_weights and weight.requires_grad:
-            weight.data = weight.data.bfloat16()
 
 
 def seed_step(seed: int, step: int, world: World) -> None:
