@@ -194,5 +194,5 @@ def test_compiled_layers_give_the_same_update_and_no_pack_compiles_them_again(ti
     update(compiled, [pack(random_samples([20, 30]))])
     with torch.compiler.set_stance("fail_on_recompile"):
         for lengths in ([32], [5, 9, 300], [4] * 12, [384], [48, 48]):
-            packs = [pack(random_samples(lengths) * 2, share_prefixes=True), filler()]
+            packs = [pack(random_samples(lengths) * 2, share_prefixes=True), pack([sample([1, 2])]), filler()]
             assert_same(update(compiled, packs), update(eager, packs))

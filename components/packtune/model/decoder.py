@@ -31,7 +31,8 @@ class Linear(nn.Linear):
 
 def project(x: Tensor, *layers: Linear) -> Sequence[Tensor]:
     """The outputs of several layers for one input, from one matrix product."""
-    if frozen := [layer for layer in layers if isinstance(layer, FrozenLinear)]:
+    frozen: list[FrozenLinear] = [layer for layer in layers if isinstance(layer, FrozenLinear)]
+    if frozen:
         return project_frozen(x, frozen)
     weight = torch.cat([layer.weight.to(x.dtype) for layer in layers])
     biases = [layer.bias.to(x.dtype) for layer in layers if layer.bias is not None]
@@ -174,8 +175,10 @@ class Decoder(nn.Module):
 def compile_layers(model: Decoder) -> None:
     """Compile what lies on either side of attention.
 
-    All layers share the same code, and the token count is symbolic, so two graphs serve every pack.
+    All layers share the same code, and the token count is symbolic, so two graphs serve every pack. The end
+    of the last layer is left out: it sees only the trained rows, and would need graphs of its own.
     """
     for layer in model.model.layers:
         for name in ("before_attention", "after_attention"):
-            setattr(layer, name, torch.compile(getattr(layer, name), dynamic=True, fullgraph=True))
+            if (layer, name) != (model.model.layers[-1], "after_attention"):
+                setattr(layer, name, torch.compile(getattr(layer, name), dynamic=True, fullgraph=True))
