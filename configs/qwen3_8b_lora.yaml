@@ -2,6 +2,8 @@
 # packtune run lora_sft --config qwen3_8b_lora data.train=my.jsonl
 model:
   path: Qwen/Qwen3-8B
+optimizer:
+  lr: 2e-4
 lora:
   rank: 16
 train:

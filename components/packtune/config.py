@@ -28,7 +28,7 @@ class Config:
 
 @dataclass
 class ConfigWithLora(Config):
-    optimizer: OptimizerConfig = field(default_factory=lambda: OptimizerConfig(lr=2e-4))
+    optimizer: OptimizerConfig = field(default_factory=lambda: OptimizerConfig(lr=5e-4))
     lora: LoraConfig = field(default_factory=LoraConfig)
 
     def __post_init__(self) -> None:

@@ -31,9 +31,8 @@ class Linear(nn.Linear):
 
 def project(x: Tensor, *layers: Linear) -> Sequence[Tensor]:
     """The outputs of several layers for one input, from one matrix product."""
-    frozen: list[FrozenLinear] = [layer for layer in layers if isinstance(layer, FrozenLinear)]
-    if frozen:
-        return project_frozen(x, frozen)
+    if isinstance(layers[0], FrozenLinear):
+        return project_frozen(x, layers)
     weight = torch.cat([layer.weight.to(x.dtype) for layer in layers])
     biases = [layer.bias.to(x.dtype) for layer in layers if layer.bias is not None]
     outputs = layers[0].product(x, weight, torch.cat(biases) if biases else None)
