@@ -60,6 +60,8 @@ def main(cfg: Config) -> None:
         tokens = untrained_tokens(spec, cfg.model.path, tokenizer) if cfg.model.init == "pretrained" else []
         with open_run(cfg, identity, steps, tokenizer, world) as run:
             if run.state.step < steps:
+                if tokens:
+                    world.say(f"Taking longer steps on tokens new to the model: {tokenizer.decode(tokens)}")
                 train(cfg, spec, tokens, data, eval_data, run, world)
             finish_run(run, world)
 
@@ -79,7 +81,7 @@ def train(
 
     model = empty_decoder(spec, runtime.dtype)
     model.checkpoint_layers = spec.layers if cfg.train.activation_checkpointing else 0
-    lower_precision(model, cfg.train, world)
+    lower_precision(model, cfg.train, tokens, world)
     if runtime.compile:
         compile_layers(model)
     shard(model, world)
@@ -102,7 +104,7 @@ def train(
     def stream(rows: Dataset, start: Cursor, epochs: int | None = None) -> BaseNode[Step]:
         batches = StepRows(rows, cfg.batch, start, epochs)
         steps = Prefetcher(Mapper(batches, pack_for_this_rank), prefetch_factor=2)
-        return PinMemory(steps) if world.device.type == "cuda" else steps
+        return PinMemory(steps, "cuda") if world.device.type == "cuda" else steps
 
     metrics: dict[str, float | None] = {}
     if eval_data and state.step == 0:

@@ -83,7 +83,7 @@ def train(
 
     model = LoraDecoder(spec, runtime.dtype, cfg.lora, tokens)
     model.checkpoint_layers = spec.layers if cfg.train.activation_checkpointing else 0
-    lower_precision(model, cfg.train, world)
+    lower_precision(model, cfg.train, tokens, world)
     if runtime.compile:
         compile_layers(model)
     shard(model, world)
@@ -105,7 +105,7 @@ def train(
     def stream(rows: Dataset, start: Cursor, epochs: int | None = None) -> BaseNode[Step]:
         batches = StepRows(rows, cfg.batch, start, epochs)
         steps = Prefetcher(Mapper(batches, pack_for_this_rank), prefetch_factor=2)
-        return PinMemory(steps) if world.device.type == "cuda" else steps
+        return PinMemory(steps, "cuda") if world.device.type == "cuda" else steps
 
     metrics: dict[str, float | None] = {}
     if eval_data and state.step == 0:

@@ -114,6 +114,16 @@ def test_full_sft_grows_the_vocabulary_and_hastens_the_new_rows_on_any_ranks(tau
     assert (head[-1] - base.mean(dim=0)).norm() > 0.2 * base.norm(dim=1).mean()
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_full_sft_hastens_new_rows_with_bf16_weights_too(taught, tmp_path, ranks):
+    options = ["optimizer.lr=2e-5", "train.bf16_weights=true", f"output_dir={tmp_path}"]
+    assert "new to the model: <start_of_turn><|end|>" in succeed(*taught, *options, ranks=ranks)
+    base, weights = load_model(load_shipped_config(None, taught).model.path).head, read_weights(tmp_path)
+    assert (weights[HEAD][-1] - base.mean(dim=0)).norm() > 0.2 * base.norm(dim=1).mean()
+    matrix = weights["model.layers.0.mlp.up_proj.weight"]
+    assert matrix.equal(matrix.bfloat16().float())
+
+
 @pytest.mark.parametrize(
     ("name", "token", "like", "untrained"),
     [
@@ -131,6 +141,14 @@ def test_a_marker_is_untrained_where_its_row_is_near_zero_or_another(tmp_path, n
     save_file(weights, tmp_path / "model.safetensors")
     tokenizer = load_tokenizer(TokenizerConfig(str(tmp_path)))
     assert untrained_tokens(read_spec(str(tmp_path)), str(tmp_path), tokenizer) == untrained
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_stop_token_that_also_pads_is_not_untrained_for_its_zero_row(tmp_path, tied):
+    tiny.write_tokenizer(tiny.write_model(tmp_path, pad_token_id=2, tie_word_embeddings=tied))
+    assert not load_file(tmp_path / "model.safetensors")[EMBEDDING][2].any()
+    tokenizer = load_tokenizer(TokenizerConfig(str(tmp_path)))
+    assert untrained_tokens(read_spec(str(tmp_path)), str(tmp_path), tokenizer) == []
 
 
 def test_new_tokens_take_spare_rows_and_another_models_tokenizer_grows_nothing(tiny_model, tmp_path):
@@ -168,6 +186,11 @@ def test_settings_that_cannot_work_are_refused_by_name(settings, setting):
         load_shipped_config(None, [*settings, "lora.quantize=nf4", setting])
 
 
-def test_both_recipes_have_the_same_loop():
+@pytest.mark.parametrize(
+    ("start", "end"),
+    [("    check_loggers(", " tokens = "), ("world.barrier()", "meter = "), ("saver = ", "if __name__")],
+)
+def test_both_recipes_have_the_same_stages_stream_and_loop(start, end):
     full, lora = ((ROOT / "recipes" / f"{name}_sft.py").read_text() for name in ("full", "lora"))
-    assert full.partition("    saver = ")[2] == lora.partition("    saver = ")[2].replace("WithLora", "")
+    ours, theirs = (text[text.index(start) : text.index(end)] for text in (full, lora))
+    assert ours and ours == theirs

@@ -28,12 +28,15 @@ def untrained_tokens(spec: DecoderSpec, path: str, tokenizer: Tokenizer) -> list
         if name in weights and (
             ids := [i for i in ids if i in tokenizer.template_ids and i < spec.vocab_size]
         ):
-            found.update(_untrained_rows(weights[name]()[:], ids))
+            padding = spec.pad_token_id if name == EMBEDDING else None
+            found.update(_untrained_rows(weights[name]()[:], ids, padding))
     return sorted(i for i in found if i < spec.vocab_size)
 
 
-def _untrained_rows(table: Tensor, ids: list[int]) -> list[int]:
+def _untrained_rows(table: Tensor, ids: list[int], padding: int | None) -> list[int]:
+    """transformers starts the `padding` row at zero and gives it no gradient, so its length says nothing."""
     rows, blocks = table[ids].float(), table.split(4096)
     near = NEAR * torch.cat([block.float().norm(dim=1) for block in blocks]).median()
     twins = sum((torch.cdist(rows, block.float()) < near).sum(dim=1) for block in blocks) - 1
-    return [i for i, untrained in zip(ids, (rows.norm(dim=1) < near) | (twins > 0), strict=True) if untrained]
+    short = (rows.norm(dim=1) < near) & torch.tensor([i != padding for i in ids])
+    return [i for i, untrained in zip(ids, short | (twins > 0), strict=True) if untrained]

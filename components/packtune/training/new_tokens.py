@@ -23,10 +23,10 @@ def hasten_tokens(
     for name, read in open_weights(spec, base).items() if tokens else ():
         if name in (EMBEDDING, HEAD):
             factor = PACE * read()[:4096].float().square().mean().sqrt().item() / optimizer.defaults["lr"]
-            if name not in weights:
-                _hasten(optimizer, weights[name.replace("weight", "row_changes")], range(len(tokens)), factor)
-            elif weights[name].dtype == torch.float32:  # In bf16, the steps' rounding would grow with them.
+            if name in weights:
                 _hasten(optimizer, weights[name], tokens, factor)
+            else:
+                _hasten(optimizer, weights[name.replace("weight", "row_changes")], range(len(tokens)), factor)
 
 
 def _hasten(optimizer: Optimizer, weight: Tensor, rows: Sequence[int], factor: float) -> None:

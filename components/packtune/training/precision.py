@@ -1,9 +1,11 @@
 """Check and apply the settings that lower a model's precision."""
 
+from collections.abc import Sequence
+
 import torch
-from torch import nn
 
 from packtune.errors import UserError
+from packtune.model.decoder import Decoder
 from packtune.model.float8 import check_float8, use_float8
 from packtune.model.spec import DecoderSpec
 from packtune.model.tuning import has_compiler
@@ -14,16 +16,19 @@ from packtune.training.world import World
 def check_device(cfg: TrainConfig, spec: DecoderSpec, device: torch.device) -> None:
     """Refuse what cannot be computed here, before any data is prepared or weights are fetched."""
     if cfg.compile and not has_compiler(device):
-        raise UserError("train.compile needs a compiler. Install g++, set CXX, or unset train.compile.")
+        raise UserError(
+            "train.compile needs a compiler and Python's headers. Install g++ (or set CXX) and python3-dev, "
+            "or unset train.compile."
+        )
     if cfg.float8:
         check_float8(spec, device)
 
 
-def lower_precision(model: nn.Module, cfg: TrainConfig, world: World) -> None:
+def lower_precision(model: Decoder, cfg: TrainConfig, new_tokens: Sequence[int], world: World) -> None:
     """Apply `bf16_weights` and `float8` to a model that is not yet compiled, sharded or given memory."""
     if cfg.float8:
         use_float8(model, emulate=world.device.type == "cpu")
-    for name, weight in model.named_parameters():
-        # LoRA's few trained token rows take lengthened steps, which would magnify their rounding.
-        if cfg.bf16_weights and weight.requires_grad and not name.endswith("row_changes"):
+    # New tokens' rows take lengthened steps, which would magnify their rounding. Their tables stay in fp32.
+    for weight in (model.model.layers if new_tokens else model).parameters():
+        if cfg.bf16_weights and weight.requires_grad:
             weight.data = weight.data.bfloat16()
