@@ -118,12 +118,12 @@ def install_flash_attn(monkeypatch, aligned_with_last_keys=True):
 def test_flash_attn_is_used_only_if_it_gives_the_right_answer(monkeypatch, correct):
     install_flash_attn(monkeypatch, aligned_with_last_keys=correct)
     with torch.no_grad():
-        assert passes_check(KERNELS["flash-attn"], CPU, torch.bfloat16) == correct
+        assert passes_check(KERNELS["flash-attn"], CPU, torch.bfloat16, 64) == correct
 
 
 def test_a_flash_attn_that_does_not_import_fails_the_check(monkeypatch):
     monkeypatch.setitem(sys.modules, "flash_attn", None)
-    assert not passes_check(KERNELS["flash-attn"], CPU, torch.bfloat16)
+    assert not passes_check(KERNELS["flash-attn"], CPU, torch.bfloat16, 64)
 
 
 def test_torch_varlen_attn_is_called_as_it_expects(monkeypatch):
@@ -133,11 +133,12 @@ def test_torch_varlen_attn_is_called_as_it_expects(monkeypatch):
     assert KERNELS["torch varlen_attn"](q, k, v, documents, 8).shape == q.shape
 
     def stand_in(q, k, v, query_bounds, key_bounds, max_q, max_k, window_size):
-        assert window_size[1] == 0
+        assert window_size[1] == 0 and q.shape[2] % 8 == 0
         return plain(q, k, v, query_bounds.tolist(), key_bounds.tolist(), window_size[0])
 
     monkeypatch.setattr(attention, "_varlen_attn", lambda: stand_in)
-    assert passes_check(KERNELS["torch varlen_attn"], CPU, torch.bfloat16)
+    assert passes_check(KERNELS["torch varlen_attn"], CPU, torch.bfloat16, 64)
+    assert not passes_check(KERNELS["torch varlen_attn"], CPU, torch.bfloat16, 100)
 
 
 @pytest.mark.parametrize(
@@ -152,4 +153,4 @@ def test_torch_varlen_attn_is_called_as_it_expects(monkeypatch):
 )
 def test_the_first_backend_that_works_is_chosen(monkeypatch, device, dtype, working, chosen):
     monkeypatch.setattr(attention, "passes_check", lambda kernel, *_: kernel in map(KERNELS.get, working))
-    assert attention_backend.__wrapped__(torch.device(device), dtype) == chosen
+    assert attention_backend.__wrapped__(torch.device(device), dtype, 64) == chosen

@@ -28,8 +28,11 @@ def test_packs_shrink_with_less_memory_wider_numbers_and_a_larger_model(monkeypa
     assert tokens(8) > tokens(8, replace(SMOL, mlp_size=8192)) >= 256
 
 
-def test_only_long_runs_compile_and_never_without_a_compiler(monkeypatch):
+def test_only_long_runs_compile_and_never_without_a_compiler_or_headers(monkeypatch, tmp_path):
     monkeypatch.setenv("CXX", "sh")
+    monkeypatch.setattr(tuning.sysconfig, "get_path", lambda *_: str(tmp_path))
+    assert not tuning.compilation_pays(SMOL, CPU, 2_000_000)
+    (tmp_path / "Python.h").touch()
     assert tuning.compilation_pays(SMOL, CPU, 2_000_000)
     assert not tuning.compilation_pays(SMOL, CPU, 10_000)
     monkeypatch.setenv("CXX", "no-such-compiler")

@@ -156,6 +156,13 @@ def test_a_plain_run_is_quiet_and_imports_only_what_it_uses(settings, tmp_path):
     assert read_metrics(folder)[0]["lr"] > 0
 
 
+def test_a_run_says_when_samples_are_longer_than_the_context(tiny_model, tmp_path):
+    for length in (512, 513):
+        write_samples(tmp_path / f"{length}.jsonl", [tiny.sample([5] * length)])
+        arguments = [f"model.path={tiny_model}", f"data.train={length}.jsonl", "data.max_length=600"]
+        assert ("context of 512 tokens" in succeed(*arguments, cwd=tmp_path)) == (length > 512)
+
+
 def test_data_faults_show_before_the_weights_load(tiny_model, tmp_path):
     write_samples(tmp_path / "ids.jsonl", [tiny.sample([1, 2, 384])])
     no_weights = "from packtune.model import weights; weights.load_weights = None"

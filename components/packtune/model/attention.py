@@ -24,20 +24,20 @@ def varlen_attention(
     """
     if documents.mask is not None:
         return _masked_attention(q, k, v, documents.mask, window)
-    return KERNELS[attention_backend(q.device, q.dtype)](q, k, v, documents, window)
+    return KERNELS[attention_backend(q.device, q.dtype, q.shape[2])](q, k, v, documents, window)
 
 
 @cache
-def attention_backend(device: torch.device, dtype: torch.dtype) -> str:
+def attention_backend(device: torch.device, dtype: torch.dtype, head_size: int) -> str:
     """The name of the kernel in use. A flash kernel must first give the right answer to a small problem."""
     if device.type == "cuda" and dtype in (torch.bfloat16, torch.float16):
         for name in ("flash-attn", "torch varlen_attn"):
-            if passes_check(KERNELS[name], device, dtype):
+            if passes_check(KERNELS[name], device, dtype, head_size):
                 return name
     return "per-document"
 
 
-def passes_check(kernel: Kernel, device: torch.device, dtype: torch.dtype) -> bool:
+def passes_check(kernel: Kernel, device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
     """Whether outputs and gradients match the fp32 per-document path, with grouped heads and a prefix."""
     documents = make_documents(
         [40, 9, 23], [40, 9, 43], torch.cat([torch.arange(49), torch.arange(20), torch.arange(49, 72)])
@@ -46,7 +46,7 @@ def passes_check(kernel: Kernel, device: torch.device, dtype: torch.dtype) -> bo
     def results(attend: Kernel, compute_dtype: torch.dtype, window: int | None) -> list[Tensor]:
         random = torch.Generator().manual_seed(0)
         *qkv, upstream = (
-            torch.randn(72, n, 64, generator=random).to(device, compute_dtype) for n in (4, 2, 2, 4)
+            torch.randn(72, n, head_size, generator=random).to(device, compute_dtype) for n in (4, 2, 2, 4)
         )
         q, k, v = (tensor.requires_grad_() for tensor in qkv)
         output = attend(q, k, v, documents, window)
@@ -63,7 +63,7 @@ def passes_check(kernel: Kernel, device: torch.device, dtype: torch.dtype) -> bo
                     strict=True,
                 )
             )
-    except Exception:  # Not installed, built for another torch or GPU, or called differently: all mean no.
+    except Exception:  # Not installed, or not for this torch, GPU or head size: all mean no.
         return False
 
 

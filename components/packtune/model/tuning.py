@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import sysconfig
+from pathlib import Path
 
 import torch
 
@@ -46,16 +48,18 @@ def default_pack_tokens(spec: DecoderSpec, device: torch.device, dtype: torch.dt
     memory = memory_per_rank(device)
     # Where the whole state would not fit, it must be sharded, frozen or in fewer bits.
     spare = max(memory - STATE_BYTES * spec.parameters, memory // 4)
-    kept_scores = spec.heads * KEPT_KEYS // 2 if attention_backend(device, dtype) == "per-document" else 0
+    tiled = attention_backend(device, dtype, spec.head_size) == "per-document"
+    kept_scores = spec.heads * KEPT_KEYS // 2 if tiled else 0
     token_bytes = spec.layers * (activations_per_token(spec) + kept_scores) * dtype.itemsize
     most = GPU_PACK_TOKENS if device.type == "cuda" else CPU_PACK_TOKENS
     return min(most, max(256, spare // 3 // token_bytes // 256 * 256))
 
 
 def has_compiler(device: torch.device) -> bool:
-    """Whether torch.compile has what it builds with: a C++ compiler, or for a GPU's kernels a C compiler."""
+    """Whether torch.compile has what it builds with: Python's headers, and C++ or for a GPU's kernels C."""
     variable, usual = ("CC", "gcc") if device.type == "cuda" else ("CXX", "g++")
-    return shutil.which(os.environ.get(variable, usual)) is not None
+    header = Path(sysconfig.get_path("include", "posix_prefix"), "Python.h")
+    return header.exists() and shutil.which(os.environ.get(variable, usual)) is not None
 
 
 def compilation_pays(spec: DecoderSpec, device: torch.device, tokens_left: int) -> bool:

@@ -67,7 +67,10 @@ def start_runtime(cfg: Config, spec: DecoderSpec, data: Dataset, state: RunState
         reduce_once=fits if cfg.parallel.reduce_once is None else cfg.parallel.reduce_once,
     )
     runtime = world.gather(runtime)[0]
-    world.say(_describe(runtime, cfg.batch.packing, world))
+    attention = attention_backend(world.device, dtype, spec.head_size)
+    world.say(_describe(runtime, attention if cfg.batch.packing else "padded, dense-mask", world))
+    if data.longest_sample > spec.context_length:
+        world.say(f"Some samples are longer than the model's context of {spec.context_length:,} tokens.")
     if cfg.train.float8 and world.device.type == "cpu":
         world.say("A CPU only emulates float8, so train.float8 makes this run slower.")
     return runtime
@@ -81,9 +84,8 @@ def seed_step(seed: int, step: int, world: World) -> None:
         torch.cuda.manual_seed(mixed)
 
 
-def _describe(runtime: Runtime, packing: bool, world: World) -> str:
+def _describe(runtime: Runtime, attention: str, world: World) -> str:
     ranks = f"{world.size} ranks on " if world.size > 1 else ""
-    attention = attention_backend(world.device, runtime.dtype) if packing else "padded, dense-mask"
     return (
         f"Using {ranks}{device_name(world.device)}, {runtime.precision}, {attention} attention, "
         f"packs of up to {runtime.pack_tokens:,} tokens, {'compiled' if runtime.compile else 'not compiled'}."
