@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from training.jobs import RECIPE, Job, assert_same_run, contents, in_step, read_metrics, refuse, succeed
 
 KILLS = int(os.environ.get("PACKTUNE_TEST_KILLS", 4))
-NO_WEIGHTS = "from packtune.model import weights; weights.empty_decoder = None"
+NO_WEIGHTS = "from packtune.model import weights; weights.Decoder.to_empty = None"
 
 
 def checkpoints(folder):
@@ -203,6 +203,14 @@ def test_a_damaged_checkpoint_is_refused_and_the_one_before_serves(settings, fin
     shutil.rmtree(last)
     assert "after step 8" in succeed(*settings, "train.steps=10", f"output_dir={finished}")
     assert read_metrics(finished)[8]["loss"] == read_metrics(unbroken)[8]["loss"]
+
+
+def test_a_lost_model_is_made_again_from_the_last_checkpoint_that_is_left(settings, finished, unbroken):
+    for lost in (["model"], ["model", "checkpoints/step-000009"]):
+        for name in lost:
+            shutil.rmtree(finished / name)
+        assert ("after step 8" in succeed(*settings, f"output_dir={finished}")) == (len(lost) == 2)
+        assert_same_run(finished, unbroken)
 
 
 def test_other_files_are_never_overwritten(settings, tmp_path):

@@ -128,7 +128,7 @@ def _take_up(folder: Path, new: RunState, defaults: dict[str, Any]) -> RunState:
             f"{folder} holds a run that differs from this one:{_listed(changed)}\n"
             "Change that back to go on with it, or set output_dir to a new folder to start afresh."
         )
-    if new.steps == exported.step:
+    if new.steps == exported.step and ((folder / "model").exists() or not checkpoints):
         saved = exported
     elif not checkpoints:
         raise UserError(
