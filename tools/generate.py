@@ -53,7 +53,7 @@ def load_for_generation(path: str) -> Any:
     logging.disable(logging.WARNING)  # transformers imports torchao, which warns of its missing GPU kernels.
     transformers.logging.disable_progress_bar()
     device = local_device()
-    dtype = compute_dtype("auto", device)
+    dtype = compute_dtype("fp32" if base_configs(path)[0]["dtype"] == "float32" else "auto", device)
     decoder = empty_decoder(read_spec(path), dtype).to(dtype).to_empty(device="cpu")
     load_weights(decoder, path)
     config = transformers.AutoConfig.for_model(**read_config(path))

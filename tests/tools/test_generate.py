@@ -40,9 +40,9 @@ def test_the_text_is_that_of_transformers_and_a_cut_is_reported(tmp_path, templa
     output = AutoModelForCausalLM.from_pretrained(tmp_path).generate(ids, max_new_tokens=6)
     expected = tokenizer.decode(output[0, ids.shape[1] :])
 
-    in_fp32 = "from packtune.model import tuning; tuning.has_bf16 = lambda device: False"
+    never_bf16 = "from packtune.model import tuning; tuning.has_bf16 = None"  # The weights are fp32.
     options = ["--system", "one bird", "--prompt", "a red", "--max-tokens", 6]
-    printed = succeed(tmp_path, *options, script=GENERATE, before=in_fp32)
+    printed = succeed(tmp_path, *options, script=GENERATE, before=never_bf16)
     assert printed == f"{expected}\nThe answer was cut off after 6 tokens.\n"
 
 
