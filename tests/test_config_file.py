@@ -42,6 +42,7 @@ def test_the_command_line_beats_the_file_which_beats_the_defaults(load):
     [
         ("optimiser.lr=1e-4", "Did you mean optimizer.lr?"),
         ("lr=1e-4", "Did you mean optimizer.lr?"),
+        ("lora.rank=8", "Run lora_sft"),
         ("train.learning_rate=1e-4", "Did you mean optimizer.lr?"),
         ("data.max_seq_len=9", "Did you mean data.max_length?"),
         ("batch_size=9", "Did you mean batch.size?"),

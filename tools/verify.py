@@ -1,6 +1,5 @@
 """Compute a run's first step packed and padded, and compare the loss, the gradients and the speed."""
 
-import argparse
 import sys
 import time
 from dataclasses import replace
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 
 from packtune.config import Config, ConfigWithLora
-from packtune.config_file import load_shipped_config
+from packtune.config_file import read_tool_arguments
 from packtune.data.load import load_data
 from packtune.data.stages import standard_stages
 from packtune.data.tokenizer import Tokenizer, load_tokenizer
@@ -134,11 +133,7 @@ def verify(cfg: Config) -> bool:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="packtune verify", description=__doc__, allow_abbrev=False)
-    parser.add_argument("--config", help="a YAML file, or the name of one that ships")
-    parser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="as in batch.size=8")
-    args = parser.parse_intermixed_args()
-    cfg = load_shipped_config(args.config, args.overrides)
+    cfg = read_tool_arguments("verify", __doc__)
     keep_freed_memory()
     if not verify(cfg):
         sys.exit(

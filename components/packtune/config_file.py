@@ -1,5 +1,6 @@
 """Build a typed config in layers: the dataclasses' defaults, then a YAML file, then `key=value` overrides."""
 
+import argparse
 import json
 import math
 import re
@@ -67,6 +68,15 @@ def load_shipped_config(config: str | None, overrides: Sequence[str] = ()) -> Co
     return load_config(ConfigWithLora if is_lora else Config, config, overrides)
 
 
+def read_tool_arguments(tool: str, description: str | None) -> Config:
+    """The config on the command line of a tool that takes nothing else."""
+    parser = argparse.ArgumentParser(prog=f"packtune {tool}", description=description, allow_abbrev=False)
+    parser.add_argument("--config", help="a YAML file, or the name of one that ships")
+    parser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="as for `packtune run`")
+    args = parser.parse_intermixed_args()
+    return load_shipped_config(args.config, args.overrides)
+
+
 def config_yaml(cfg: Any) -> str:
     """Every setting of `cfg`, as YAML from which `load_config` builds an equal config."""
     return dump_yaml(asdict(cfg))
@@ -92,6 +102,8 @@ def flatten(settings: Iterable[Setting], types: dict[str, Any], origin: str) -> 
             yield key, value
         elif "\xa0" in f"{key}{value if isinstance(value, str) else ''}":  # as pasted from a web page
             raise UserError(f"{origin}{key!r} has a non-breaking space in or after it. Type a plain space.")
+        elif re.match(r"lora\b", str(key)) and "lora.rank" not in types and not section:
+            raise UserError(f"{origin}{key} is not a setting of this recipe. Run lora_sft, or remove it.")
         elif not section:
             raise UserError(f"{origin}{key} is not a setting. Did you mean {nearest_key(str(key), types)}?")
         elif isinstance(value, dict):
