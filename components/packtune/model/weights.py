@@ -171,17 +171,13 @@ def save_model(
     shapes: Mapping[str, torch.Size],
     read: Callable[[str], Tensor],
     base: str,
-    folder: Path | None,
+    folder: Path,
     stop_ids: Iterable[int],
 ) -> None:
     """Write a Hugging Face model into `folder`, in the number type of `base`, set to stop at `stop_ids`.
 
-    `read` gives a whole tensor by name. Where that is a collective, the other ranks call this with no folder.
+    `read` gives a whole tensor by name.
     """
-    if folder is None:
-        for name in shapes:
-            read(name)
-        return
     config, generation = base_configs(base)
     config["vocab_size"] = shapes[EMBEDDING][0]
     dtype: torch.dtype = getattr(torch, config["dtype"])

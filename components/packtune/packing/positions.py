@@ -50,8 +50,8 @@ def make_position_ids(
     loss_mask: Tensor | None = None
     if create_attention_mask:
         attention_mask = _dense_mask(positions, separate_documents=reset_attention_mask is not False)
-    if create_loss_mask and tokens is not None:
-        loss_mask = tokens != eod_token
+    if create_loss_mask and tokens is not None and eod_token is not None:
+        loss_mask = tokens.ne(eod_token)
         if pad_token is not None:
             loss_mask &= tokens != pad_token
     return Positions(positions, attention_mask, loss_mask)
