@@ -1,4 +1,8 @@
-"""Lay samples end to end, for one forward pass."""
+"""Lay samples end to end, for one forward pass.
+
+The work is done in numpy. On a prefetching thread torch would start a second pool of OpenMP workers, and
+OpenMP, with more workers than cores, would then put those of the model to sleep after every operation.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -92,7 +96,8 @@ def pack(samples: Sequence[Sample], share_prefixes: bool = False) -> Pack:
             [len(path) for path, _ in branches],
             torch.from_numpy(np.concatenate([path for path, _ in branches])),
         )
-        position_ids = position_ids[position_ids >= torch.from_numpy(np.repeat(shared, lengths))]
+        positions = position_ids.numpy()
+        position_ids = torch.from_numpy(positions[positions >= np.repeat(shared, lengths)])
     return Pack(torch.from_numpy(input_ids), position_ids, documents, *_targets(samples, rows, input_ids))
 
 

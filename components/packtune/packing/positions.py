@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -58,9 +59,9 @@ def make_position_ids(
 
 
 def _positions_from_lengths(lengths: Sequence[int]) -> Tensor:
-    sizes = torch.as_tensor(lengths, dtype=torch.int64)
-    first_slots = (sizes.cumsum(0) - sizes).repeat_interleave(sizes)
-    return torch.arange(len(first_slots)) - first_slots
+    sizes = np.asarray(lengths, dtype=np.int64)
+    first_slots = np.repeat(sizes.cumsum() - sizes, sizes)
+    return torch.from_numpy(np.arange(len(first_slots)) - first_slots)
 
 
 def _positions_from_tokens(tokens: Tensor, eod_token: int) -> Tensor:
