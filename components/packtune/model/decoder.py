@@ -122,7 +122,7 @@ class Trunk(nn.Module):
     def __init__(self, spec: DecoderSpec) -> None:
         super().__init__()
         table = torch.empty(spec.vocab_size, spec.hidden_size)
-        self.embed_tokens = Embedding.from_pretrained(table, freeze=False, padding_idx=spec.pad_token_id)
+        self.embed_tokens = Embedding(spec.vocab_size, spec.hidden_size, spec.pad_token_id, _weight=table)
         self.layers = nn.ModuleList(Layer(spec, window) for window in spec.windows)
         self.norm = RMSNorm(spec.hidden_size, spec.norm_eps)
 
