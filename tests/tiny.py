@@ -8,7 +8,9 @@ from hypothesis import strategies as st
 
 from packtune.data.rows import Location, Row, Sample
 
-VOCABULARY = "the a red blue small large cat dog bird river stone tree sees finds likes near under and one two"
+VOCABULARY = (
+    "the a red blue small large cat dog bird river stone tree sees finds likes near under and one two"
+)
 WORDS = VOCABULARY.split()
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
