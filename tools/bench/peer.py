@@ -48,7 +48,7 @@ def load_model(args: argparse.Namespace) -> tuple[Any, Any]:
         "target_modules": LINEAR_LAYERS,
     }
     if args.library == "trl":
-        model = AutoModelForCausalLM.from_pretrained(
+        model: Any = AutoModelForCausalLM.from_pretrained(
             args.model, dtype=dtype, attn_implementation=args.attention
         )
         if args.lora:
