@@ -16,8 +16,8 @@ from packtune.model.tiled_attention import KEPT_KEYS
 CPU_PACK_TOKENS = 8192
 GPU_PACK_TOKENS = 32768
 STATE_BYTES = 18  # of a weight: itself, its gradient and two moments in fp32, and a copy in bf16
-# Compiling takes about as long as it saves on this many activations: 400,000 tokens of SmolLM2-135M.
-COMPILING_PAYS_FROM = 1e11
+# Compiling takes about as long as it saves on this many activations: 100,000 tokens of SmolLM2-135M.
+COMPILING_PAYS_FROM = 2.5e10
 
 
 def has_bf16(device: torch.device) -> bool:
