@@ -57,7 +57,8 @@ def main(cfg: Config) -> None:
 
         steps = cfg.train.steps or count_steps(data, cfg.batch, cfg.train.epochs)
         identity = identify(cfg, __file__, spec, tokenizer, data, eval_data)
-        tokens = untrained_tokens(spec, cfg.model.path, tokenizer) if cfg.model.init == "pretrained" else []
+        pretrained = cfg.model.init == "pretrained"
+        tokens = untrained_tokens(spec, cfg.model.path, tokenizer, data) if pretrained else []
         with open_run(cfg, identity, steps, tokenizer, world) as run:
             if run.state.step < steps:
                 if tokens:

@@ -58,7 +58,7 @@ def main(cfg: ConfigWithLora) -> None:
 
         steps = cfg.train.steps or count_steps(data, cfg.batch, cfg.train.epochs)
         identity = identify(cfg, __file__, spec, tokenizer, data, eval_data)
-        tokens = untrained_tokens(spec, cfg.model.path, tokenizer)
+        tokens = untrained_tokens(spec, cfg.model.path, tokenizer, data)
         adapter = adapter_config(cfg.lora, cfg.model.path, spec, tokens)
         with open_run(cfg, identity, steps, tokenizer, world, adapter) as run:
             if run.state.step < steps:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from packtune.config import Config, ConfigWithLora
 from packtune.config_file import read_tool_arguments
+from packtune.data.dataset import Dataset
 from packtune.data.load import load_data
 from packtune.data.stages import standard_stages
 from packtune.data.tokenizer import Tokenizer, load_tokenizer
@@ -21,7 +22,7 @@ from packtune.model.spec import read_spec
 from packtune.model.vocabulary import fit_vocabulary, untrained_tokens
 from packtune.model.weights import empty_decoder, init_weights, load_weights
 from packtune.packing.step import pack_step
-from packtune.packing.steps import Batch, StepRows, count_steps
+from packtune.packing.steps import StepRows, count_steps
 from packtune.training.gradients import backward, squared_norm
 from packtune.training.precision import check_device
 from packtune.training.runtime import Runtime, require_known_tokens, start_runtime
@@ -48,11 +49,13 @@ class Gaps(NamedTuple):
 LIMITS = {torch.float32: Gaps(1e-4, 1e-3), torch.bfloat16: Gaps(1e-2, 1e-1)}
 
 
-def first_model(cfg: Config, tokenizer: Tokenizer, dtype: torch.dtype, device: torch.device) -> Decoder:
+def first_model(
+    cfg: Config, tokenizer: Tokenizer, data: Dataset, dtype: torch.dtype, device: torch.device
+) -> Decoder:
     """The model as the run starts, but without dropout."""
     spec = fit_vocabulary(read_spec(cfg.model.path), tokenizer)
     if isinstance(cfg, ConfigWithLora):
-        tokens = untrained_tokens(spec, cfg.model.path, tokenizer)
+        tokens = untrained_tokens(spec, cfg.model.path, tokenizer, data)
         adapted = LoraDecoder(spec, dtype, cfg.lora, tokens).to_empty(device=device)
         load_base(adapted, cfg.model.path)
         init_adapters(adapted, cfg.train.seed)
@@ -66,16 +69,16 @@ def first_model(cfg: Config, tokenizer: Tokenizer, dtype: torch.dtype, device: t
 
 
 def compute(
-    cfg: Config, tokenizer: Tokenizer, batch: Batch, runtime: Runtime, device: torch.device, packing: bool
+    cfg: Config, tokenizer: Tokenizer, data: Dataset, runtime: Runtime, device: torch.device, packing: bool
 ) -> Result:
-    """One step's passes through a newly loaded model."""
-    model = first_model(cfg, tokenizer, runtime.dtype, device)
+    """The first step's passes through a newly loaded model."""
+    model = first_model(cfg, tokenizer, data, runtime.dtype, device)
     spec = model.spec
     model.checkpoint_layers = spec.layers if cfg.train.activation_checkpointing else 0
     if runtime.compile:
         compile_layers(model)
     layout = replace(cfg.batch, packing=packing, pack_tokens=runtime.pack_tokens)
-    step = pack_step(batch, layout, scheduling_cost(spec))
+    step = pack_step(next(StepRows(data, cfg.batch)), layout, scheduling_cost(spec))
 
     backward(model(step.packs[-1].to(device))).item()  # Warm up, so that compiling is not timed.
     model.zero_grad()
@@ -116,15 +119,14 @@ def verify(cfg: Config) -> bool:
 
     lora = isinstance(cfg, ConfigWithLora)
     print("Checking LoRA's gradients." if lora else "Checking all weights' gradients, as no lora key is set.")
-    batch = next(StepRows(data, cfg.batch))
     plain = replace(runtime, compile=False)  # So the reference checks the compiler too.
-    padded = compute(cfg, tokenizer, batch, plain, world.device, packing=False)
-    packed = compute(cfg, tokenizer, batch, runtime, world.device, packing=True)
+    padded = compute(cfg, tokenizer, data, plain, world.device, packing=False)
+    packed = compute(cfg, tokenizer, data, runtime, world.device, packing=True)
     gaps, limits = measure_gaps(packed, padded), LIMITS[runtime.dtype]
     if runtime.dtype != torch.float32 and not gaps.within(limits):
         # How much bf16 rounds depends on the model and the data, so measure it before blaming packing.
         precise = replace(plain, dtype=torch.float32, pack_tokens=runtime.pack_tokens // 2 + 1)
-        rounding = measure_gaps(padded, compute(cfg, tokenizer, batch, precise, world.device, packing=False))
+        rounding = measure_gaps(padded, compute(cfg, tokenizer, data, precise, world.device, packing=False))
         limits = Gaps(max(limits.loss, 2 * rounding.loss), max(limits.gradients, 2 * rounding.gradients))
     print(f"Difference in loss:      {gaps.loss:.1e} (limit {limits.loss:.1e})")
     print(f"Difference in gradients: {gaps.gradients:.1e} (limit {limits.gradients:.1e})")

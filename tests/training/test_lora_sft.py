@@ -18,6 +18,7 @@ from packtune.model.vocabulary import fit_vocabulary, untrained_tokens
 from packtune.model.weights import EMBEDDING, HEAD, empty_decoder, load_model, load_weights
 
 LORA, EXPORT = ROOT / "recipes" / "lora_sft.py", ROOT / "tools" / "export.py"
+CHATS = tiny.batch_of([tiny.sample([5, 6]), tiny.sample([1, 5, 2])]).rows
 NEW_MARKERS = tiny.CHATML.replace("<|im_start|>", "<start_of_turn>").replace("<|im_end|>", "<|end|>")
 
 
@@ -140,7 +141,9 @@ def test_a_marker_is_untrained_where_its_row_is_near_zero_or_another(tmp_path, n
     weights[name][token] = 0.01 * weights[name][token] + (weights[name][like] if like else 0)
     save_file(weights, tmp_path / "model.safetensors")
     tokenizer = load_tokenizer(TokenizerConfig(str(tmp_path)))
-    assert untrained_tokens(read_spec(str(tmp_path)), str(tmp_path), tokenizer) == untrained
+    assert untrained_tokens(read_spec(str(tmp_path)), str(tmp_path), tokenizer, CHATS) == untrained
+    without_markers = tiny.batch_of([tiny.sample([5, 6])]).rows
+    assert untrained_tokens(read_spec(str(tmp_path)), str(tmp_path), tokenizer, without_markers) == []
 
 
 @pytest.mark.parametrize("tied", [True, False])
@@ -148,7 +151,7 @@ def test_a_stop_token_that_also_pads_is_not_untrained_for_its_zero_row(tmp_path,
     tiny.write_tokenizer(tiny.write_model(tmp_path, pad_token_id=2, tie_word_embeddings=tied))
     assert not load_file(tmp_path / "model.safetensors")[EMBEDDING][2].any()
     tokenizer = load_tokenizer(TokenizerConfig(str(tmp_path)))
-    assert untrained_tokens(read_spec(str(tmp_path)), str(tmp_path), tokenizer) == []
+    assert untrained_tokens(read_spec(str(tmp_path)), str(tmp_path), tokenizer, CHATS) == []
 
 
 def test_new_tokens_take_spare_rows_and_another_models_tokenizer_grows_nothing(tiny_model, tmp_path):
@@ -156,7 +159,8 @@ def test_new_tokens_take_spare_rows_and_another_models_tokenizer_grows_nothing(t
     tokenizer = load_tokenizer(TokenizerConfig(str(tiny_model), chat_template=str(tmp_path / "new.txt")))
     spec, small = read_spec(str(tiny_model)), read_spec(str(tiny.write_model(tmp_path, vocab_size=100)))
     assert fit_vocabulary(spec, tokenizer) == spec and fit_vocabulary(small, tokenizer) == small
-    assert untrained_tokens(spec, str(tiny_model), tokenizer) == [tokenizer.vocab_size - n for n in (2, 1)]
+    new = [tokenizer.vocab_size - n for n in (2, 1)]
+    assert untrained_tokens(spec, str(tiny_model), tokenizer, CHATS) == new
 
 
 def test_the_tools_take_a_lora_config(taught, tmp_path):

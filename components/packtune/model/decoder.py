@@ -174,7 +174,7 @@ class Decoder(nn.Module):
 def compile_layers(model: Decoder) -> None:
     """Compile what lies on either side of attention.
 
-    All layers share the same code, and the token count is symbolic, so two graphs serve every pack. The end
+    All layers share the same code, and the token count is symbolic, so a few graphs serve all packs. The end
     of the last layer is left out: it sees only the trained rows, and would need graphs of its own.
     """
     for layer in model.model.layers:
