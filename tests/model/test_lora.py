@@ -152,7 +152,7 @@ def test_nf4_takes_any_shape_and_rows_of_zeros(shape):
 
 def test_the_flop_count_is_what_the_matrix_products_cost(tiny_model, monkeypatch):
     monkeypatch.setattr("packtune.model.product.ONEDNN_TYPES", [])  # The counter knows only torch's products.
-    model = build(tiny_model, target_modules=["q_proj", "down_proj"], dropout=0.1)  # so nothing is merged
+    model = build(tiny_model, target_modules=["q_proj", "down_proj"])
     step = pack_step(batch_of(SAMPLES), BatchConfig(pack_tokens=512))
 
     def linear_flops(model):

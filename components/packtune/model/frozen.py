@@ -7,7 +7,6 @@ from torch import Tensor, nn
 from torch.nn.functional import dropout, embedding, linear, pad
 
 from packtune.model.config import LoraConfig
-from packtune.model.merged_product import merged_product
 from packtune.model.product import product
 
 
@@ -30,33 +29,20 @@ class FrozenLinear(nn.Module):
 
 
 def project_frozen(x: Tensor, layers: Sequence[FrozenLinear]) -> list[Tensor]:
-    """The outputs of several layers for one input."""
-    plain = [layer.weight for layer in layers if layer.weight is not None and layer.product is product]
-    can_merge = len(plain) == len(layers) and all(layer.adapted and not layer.dropout for layer in layers)
-    outputs = _merged(x, plain, layers) if can_merge and x.is_cpu else _side_by_side(x, layers)
-    pairs = zip(outputs, layers, strict=True)
-    return [output if layer.bias is None else output + layer.bias.to(x.dtype) for output, layer in pairs]
+    """The outputs of several layers for one input. Their A matrices share one product, and one dropout.
 
-
-def _merged(x: Tensor, weights: Sequence[Tensor], layers: Sequence[FrozenLinear]) -> Sequence[Tensor]:
-    a = torch.cat([layer.lora_A for layer in layers])
-    b = torch.block_diag(*(layer.lora_B * layer.scale for layer in layers))
-    outputs: Tensor = merged_product(x, list(weights), a.to(x.dtype), b.to(x.dtype), True)
-    return outputs.split_with_sizes([len(weight) for weight in weights], dim=1)
-
-
-def _side_by_side(x: Tensor, layers: Sequence[FrozenLinear]) -> Sequence[Tensor]:
-    """Adds each adapter to its layer's output. Their A matrices share one product, and one dropout."""
+    Merging B A into W first would be quicker, but in bf16 it rounds small updates away.
+    """
     outputs = [
         layer.quantized(x) if layer.weight is None else layer.product(x, layer.weight) for layer in layers
     ]
-    adapted = [(layer, output) for layer, output in zip(layers, outputs, strict=True) if layer.adapted]
-    if adapted:
+    pairs = list(zip(layers, outputs, strict=True))
+    if adapted := [(layer, output) for layer, output in pairs if layer.adapted]:
         x = dropout(x, layers[0].dropout, layers[0].training)
         narrow = linear(x, torch.cat([layer.lora_A for layer, _ in adapted]).to(x.dtype))
         for (layer, output), part in zip(adapted, narrow.chunk(len(adapted), dim=1), strict=True):
             output.addmm_(part, (layer.lora_B * layer.scale).to(x.dtype).T)
-    return outputs
+    return [output if layer.bias is None else output + layer.bias.to(x.dtype) for layer, output in pairs]
 
 
 class FrozenTable(nn.Module):
