@@ -136,7 +136,7 @@ def verify(cfg: Config) -> bool:
 
 def main() -> None:
     cfg = read_tool_arguments("verify", __doc__)
-    keep_freed_memory()
+    tune_process()
     if not verify(cfg):
         sys.exit(
             "FAILED: the packed step differs from the padded one. Try train.precision=fp32 to rule out "
