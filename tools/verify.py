@@ -14,7 +14,7 @@ from packtune.data.dataset import Dataset
 from packtune.data.load import load_data
 from packtune.data.stages import standard_stages
 from packtune.data.tokenizer import Tokenizer, load_tokenizer
-from packtune.launch import friendly_errors, keep_freed_memory
+from packtune.launch import friendly_errors, tune_process
 from packtune.model.cost import scheduling_cost
 from packtune.model.decoder import Decoder, compile_layers
 from packtune.model.lora import LoraDecoder, init_adapters, load_base
