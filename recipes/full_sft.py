@@ -57,8 +57,7 @@ def main(cfg: Config) -> None:
 
         steps = cfg.train.steps or count_steps(data, cfg.batch, cfg.train.epochs)
         identity = identify(cfg, __file__, spec, tokenizer, data, eval_data)
-        pretrained = cfg.model.init == "pretrained"
-        tokens = untrained_tokens(spec, cfg.model.path, tokenizer, data) if pretrained else []
+        tokens = [] if cfg.model.init == "random" else untrained_tokens(spec, cfg.model.path, tokenizer, data)
         with open_run(cfg, identity, steps, tokenizer, world) as run:
             if run.state.step < steps:
                 if tokens:
