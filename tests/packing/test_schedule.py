@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from packtune.packing.schedule import Cost, schedule
+from packtune.packing.cost import Cost
+from packtune.packing.schedule import schedule
 
 
 @st.composite

@@ -9,7 +9,8 @@ from functools import partial
 
 import numpy as np
 
-from packtune.packing.schedule import Cost, Plan, schedule
+from packtune.packing.cost import Cost
+from packtune.packing.schedule import Plan, schedule
 
 COST = Cost(quadratic=1 / 57_259)  # Llama 3 8B, its head included
 STEPS = 200

@@ -3,7 +3,7 @@
 import numpy as np
 
 from packtune.model.spec import DecoderSpec
-from packtune.packing.schedule import Cost
+from packtune.packing.cost import Cost
 from packtune.packing.step import Step
 
 

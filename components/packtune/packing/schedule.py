@@ -11,27 +11,11 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+
+from packtune.packing.cost import Cost, Floats
 
 Plan = list[list[list[int]]]  # [pass][rank] -> sample numbers, ascending; none means filler
-Floats = NDArray[np.float64]
 SEARCH_STEPS = 10  # halvings in the search for even runs, which then are within 0.1% of the best
-
-
-class Cost(NamedTuple):
-    """What a sample takes, in units of one token's way through the model's matrices."""
-
-    quadratic: float = 0.0  # attention, per squared length
-    gathered: float = 0.0  # the key and value of one shared token, copied for one more branch
-
-    def size(self, length: ArrayLike, shared: ArrayLike = 0) -> Floats:
-        """The room that samples of `length` tokens take in a pack that holds their first `shared` already."""
-        room: Floats = np.subtract(length, np.multiply(shared, 1.0 - self.gathered))
-        return room
-
-    def work(self, length: ArrayLike, shared: ArrayLike = 0) -> Floats:
-        work: Floats = self.size(length, shared) + self.quadratic * (np.square(length) - np.square(shared))
-        return work
 
 
 def schedule(

@@ -8,9 +8,10 @@ import numpy as np
 
 from packtune.data.rows import Location, Sample
 from packtune.packing.config import BatchConfig
+from packtune.packing.cost import Cost
 from packtune.packing.pack import FILLER_TOKENS, Pack, filler, pack, pad
 from packtune.packing.prefixes import count_distinct_targets, shared_lengths, sort_by_prefix
-from packtune.packing.schedule import Cost, schedule, schedule_padded
+from packtune.packing.schedule import schedule, schedule_padded
 from packtune.packing.steps import Batch, Cursor
 
 
@@ -45,7 +46,7 @@ class Step:
 def pack_step(batch: Batch, cfg: BatchConfig, cost: Cost = Cost(), rank: int = 0, ranks: int = 1) -> Step:
     """Schedule the step for all `ranks`, and build the packs of this `rank`."""
     samples = [sample for row in batch.rows for sample in row.samples]
-    sharing = cfg.packing and cfg.share_prefixes
+    sharing = cfg.packing and cfg.share_prefixes and not cost.recurrent
     if sharing:
         samples = sort_by_prefix(samples)
     lengths = [len(sample.input_ids) for sample in samples]
@@ -68,7 +69,7 @@ def pack_step(batch: Batch, cfg: BatchConfig, cost: Cost = Cost(), rank: int = 0
         spans += zip(firsts, ends if cfg.packing else [max(ends)] * len(ends), strict=True)
         scored_tokens += count_distinct_targets(members, firsts)
     return Step(
-        packs=[_build([samples[n] for n in each_rank[rank]], cfg) for each_rank in plan],
+        packs=[_build([samples[n] for n in each_rank[rank]], cfg.packing, sharing) for each_rank in plan],
         locations=[row.location for row in batch.rows],
         cursor=batch.cursor,
         valid_tokens=sum(lengths),
@@ -78,7 +79,7 @@ def pack_step(batch: Batch, cfg: BatchConfig, cost: Cost = Cost(), rank: int = 0
     )
 
 
-def _build(samples: Sequence[Sample], cfg: BatchConfig) -> Pack:
+def _build(samples: Sequence[Sample], packing: bool, sharing: bool) -> Pack:
     if not samples:
         return filler()
-    return pack(samples, cfg.share_prefixes) if cfg.packing else pad(samples)
+    return pack(samples, sharing) if packing else pad(samples)

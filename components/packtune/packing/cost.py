@@ -1,0 +1,26 @@
+"""All that packing knows of the model: what a sample costs, and whether it can be shared or split."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Floats = NDArray[np.float64]
+
+
+class Cost(NamedTuple):
+    """Work is in units of one token's way through the model's matrices."""
+
+    quadratic: float = 0.0  # attention, per squared length
+    gathered: float = 0.0  # the key and value of one shared token, copied for one more branch
+    heads: int = 0  # of attention, which the ranks of a split sample deal out; 0: no sample is split
+    recurrent: bool = False  # a layer carries a state along each sample, so none is shared or split
+
+    def size(self, length: ArrayLike, shared: ArrayLike = 0) -> Floats:
+        """The room that samples of `length` tokens take in a pack that holds their first `shared` already."""
+        room: Floats = np.subtract(length, np.multiply(shared, 1.0 - self.gathered))
+        return room
+
+    def work(self, length: ArrayLike, shared: ArrayLike = 0) -> Floats:
+        work: Floats = self.size(length, shared) + self.quadratic * (np.square(length) - np.square(shared))
+        return work
