@@ -1,9 +1,11 @@
 """Compare the scheduler with two common ways to pack a step, and time its planning.
 
-Efficiency is modelled, not timed: useful work, over the ranks times the slowest rank of each pass.
+Efficiency is modelled, not timed: useful work, over the ranks times the slowest rank of each pass. The
+exchanges of a split sample count as lost time.
 """
 
 import timeit
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
@@ -13,6 +15,7 @@ from packtune.packing.cost import Cost
 from packtune.packing.schedule import Plan, schedule
 
 COST = Cost(quadratic=1 / 57_259)  # Llama 3 8B, its head included
+SPLITTING = COST._replace(heads=32)
 STEPS = 200
 SHORT_TAIL, LONG_TAIL = (600, 1.0, 16, 4096), (2048, 1.1, 64, 16384)  # lognormal: mean, sigma, least, most
 # (lengths, capacity, ranks, samples)
@@ -65,23 +68,30 @@ def efficiency(
         work = COST.work(lengths)
         useful += work.sum()
         for each_rank in planner(lengths, capacity, ranks):
+            holders = Counter(number for numbers in each_rank for number in numbers)
+            for number, count in holders.items():
+                if count > 1:
+                    work[number] = SPLITTING.part_work(lengths[number], count)
             spent += ranks * max(work[numbers].sum() for numbers in each_rank)
     return useful / spent
 
 
 def main() -> None:
-    print(
-        "| Mean, sigma, clip | Capacity | Ranks | Samples | Arrival order | First-fit decreasing | packtune |"
-    )
-    print("|---" * 7 + "|")
+    planners: dict[str, Callable[[list[int], int, int], Plan]] = {
+        "Arrival order": arrival_order,
+        "First-fit decreasing": first_fit_decreasing,
+        "packtune, whole": partial(schedule, cost=COST),
+        "packtune": partial(schedule, cost=SPLITTING),
+    }
+    print("| Mean, sigma, clip | Capacity | Ranks | Samples |", " | ".join(planners), "|")
+    print("|---" * 8 + "|")
     for shape, capacity, ranks, samples in CASES:
         steps = [draw(shape, samples, seed) for seed in range(STEPS)]
-        planners = (arrival_order, first_fit_decreasing, partial(schedule, cost=COST))
-        figures = " | ".join(f"{efficiency(planner, steps, capacity, ranks):.3f}" for planner in planners)
+        figures = " | ".join(f"{efficiency(plan, steps, capacity, ranks):.3f}" for plan in planners.values())
         print("| {:,}, {}, {} to {:,}".format(*shape), f"| {capacity:,} | {ranks} | {samples} | {figures} |")
     for samples, ranks in ((4096, 64), (65536, 1024)):
         for label, shared in (("nothing shared", None), ("a common prefix", [0] + [15] * (samples - 1))):
-            plan = partial(schedule, draw(SHORT_TAIL, samples, 0), 8192, ranks, COST, shared)
+            plan = partial(schedule, draw(SHORT_TAIL, samples, 0), 8192, ranks, SPLITTING, shared)
             milliseconds = 1000 * np.median(timeit.repeat(plan, number=1, repeat=9))
             print(f"Planning {samples:,} samples for {ranks:,} ranks, {label}: {milliseconds:.1f} ms")
 

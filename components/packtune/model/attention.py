@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from packtune.model.split_attention import split_attention
 from packtune.model.tiled_attention import tiled_attention
 from packtune.packing.pack import Documents, make_documents
 
@@ -24,7 +25,13 @@ def varlen_attention(
     """
     if documents.mask is not None:
         return _masked_attention(q, k, v, documents.mask, window)
-    return KERNELS[attention_backend(q.device, q.dtype, q.shape[2])](q, k, v, documents, window)
+    attend = partial(KERNELS[attention_backend(q.device, q.dtype, q.shape[2])], window=window)
+    if documents.split is None:
+        return attend(q, k, v, documents)
+    own = sum(documents.query_lengths)
+    whole, part = zip(*(x.split_with_sizes([own, len(x) - own]) for x in (q, k, v)), strict=True)
+    attended = split_attention(*part, documents.split, attend)
+    return torch.cat([attend(*whole, documents), attended]) if own else attended
 
 
 @cache

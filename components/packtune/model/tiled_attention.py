@@ -46,7 +46,7 @@ def tiled_attention(q: Tensor, k: Tensor, v: Tensor, documents: Documents, windo
     return output
 
 
-@lru_cache(maxsize=1)  # Every layer asks for the same.
+@lru_cache(maxsize=2)  # Every layer asks for the same: for the whole samples, and for a split one.
 def _layout(documents: Documents, heads: int, kv_heads: int, device: torch.device) -> Layout:
     query_lengths, key_lengths = np.array(documents.query_lengths), np.array(documents.key_lengths)
     prefixes = key_lengths - query_lengths

@@ -7,6 +7,9 @@ from numpy.typing import ArrayLike, NDArray
 
 Floats = NDArray[np.float64]
 
+# Estimates of what the all-to-alls of a split sample cost each of its ranks: in tokens, and per token.
+EXCHANGE_START, EXCHANGE_PER_TOKEN = 128, 0.1
+
 
 class Cost(NamedTuple):
     """Work is in units of one token's way through the model's matrices."""
@@ -23,4 +26,11 @@ class Cost(NamedTuple):
 
     def work(self, length: ArrayLike, shared: ArrayLike = 0) -> Floats:
         work: Floats = self.size(length, shared) + self.quadratic * (np.square(length) - np.square(shared))
+        return work
+
+    def part_work(self, length: ArrayLike, ranks: ArrayLike) -> Floats:
+        """The work of the busiest of the `ranks` that split a sample, which is the one with most heads."""
+        exchanged = EXCHANGE_START + np.divide(length, ranks) * (1 + EXCHANGE_PER_TOKEN)
+        attention = self.quadratic * np.square(length) * np.ceil(np.divide(self.heads, ranks)) / self.heads
+        work: Floats = exchanged + attention
         return work

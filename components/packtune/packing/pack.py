@@ -38,6 +38,14 @@ class Tensors:
 
 
 @dataclass(frozen=True, eq=False)
+class Split(Tensors):
+    """A sample whose tokens lie, in order, on the ranks of a group. It takes the last rows of their packs."""
+
+    rows: tuple[int, ...]  # how many tokens each of those ranks holds
+    whole: "Documents"
+
+
+@dataclass(frozen=True, eq=False)
 class Documents(Tensors):
     """Who attends to whom. A document's queries are its own rows. Its keys start with any shared prefix."""
 
@@ -47,6 +55,7 @@ class Documents(Tensors):
     key_bounds: Tensor
     key_rows: Tensor | None = None  # the pack row of each key; None where nothing is shared
     mask: Tensor | None = None  # bool [documents, 1, length, length], in a padded pack only
+    split: Split | None = None  # the rows after those of the documents
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,6 +108,28 @@ def pack(samples: Sequence[Sample], share_prefixes: bool = False) -> Pack:
         positions = position_ids.numpy()
         position_ids = torch.from_numpy(positions[positions >= np.repeat(shared, lengths)])
     return Pack(torch.from_numpy(input_ids), position_ids, documents, *_targets(samples, rows, input_ids))
+
+
+def pack_part(sample: Sample, part: int, parts: int, beside: Pack | None = None) -> Pack:
+    """One rank's `part` of a sample that is split in `parts`, after the whole samples `beside` it."""
+    bounds = np.arange(parts + 1) * len(sample.input_ids) // parts
+    first, end = bounds[part : part + 2]
+    rows = np.flatnonzero(sample.trained[first + 1 : end + 1])  # The last may predict the next part's token.
+    offset, counted = (len(beside.input_ids), len(beside.targets)) if beside else (0, 0)
+    added = {
+        "input_ids": sample.input_ids[first:end],
+        "position_ids": np.arange(first, end),
+        "target_rows": rows + offset,
+        "targets": sample.input_ids[first + 1 + rows],
+        "target_counts": np.ones_like(rows),
+        "target_order": np.arange(len(rows)) + counted,
+    }
+    joined = {
+        name: torch.from_numpy(np.concatenate([getattr(beside, name, new[:0]), new], dtype=np.int64))
+        for name, new in added.items()
+    }
+    split = Split(tuple(np.diff(bounds).tolist()), make_documents([len(sample.input_ids)]))
+    return Pack(documents=replace(beside.documents if beside else make_documents([]), split=split), **joined)
 
 
 def pad(samples: Sequence[Sample]) -> Pack:

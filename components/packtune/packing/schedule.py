@@ -6,15 +6,19 @@ Everything here is a pure function of the samples' lengths, so every rank derive
 import heapq
 import math
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from packtune.packing.cost import Cost, Floats
+from packtune.packing.splits import Part, lay_out, ways_to_split
 
-Plan = list[list[list[int]]]  # [pass][rank] -> sample numbers, ascending; none means filler
+# [pass][rank] -> sample numbers, ascending; none means filler. A sample on several ranks is split among them.
+Plan = list[list[list[int]]]
+EVEN_ENOUGH = 0.98  # a plan that keeps the ranks this busy splits no more samples
 SEARCH_STEPS = 10  # halvings in the search for even runs, which then are within 0.1% of the best
 
 
@@ -25,21 +29,22 @@ def schedule(
     cost: Cost = Cost(),
     shared: Sequence[int] | None = None,
 ) -> Plan:
-    """Put every sample into one pack, in few passes of evenly loaded ranks.
+    """Put every sample into one pack, or split it, in few passes of evenly loaded ranks.
 
-    A pack holds at most `capacity` tokens, or one longer sample. `shared[i]` is the number of leading tokens
-    that sample i has in common with sample i - 1. Spreading samples balances best and keeping neighbours
-    together shares most, so both are tried, and the plan that would finish first is taken.
+    A pack holds at most `capacity` tokens, or one longer sample or part. `shared[i]` is the number of leading
+    tokens that sample i has in common with sample i - 1. Of a few plans, the one that ends first is taken.
     """
     sizes = np.asarray(lengths, dtype=np.float64)
     overlaps = np.zeros_like(sizes) if shared is None else np.asarray(shared, dtype=np.float64)
-    common = overlaps[1:].min() if len(sizes) > 1 else 0.0
-    plans = []
-    if overlaps.any():
-        plans.append(_passes(_keep_neighbours(sizes, overlaps, capacity, ranks, cost), ranks))
-    if ranks > 1 or not plans:
-        plans.append(_passes(_spread(sizes, common, capacity, ranks, cost), ranks))
-    return min(plans, key=lambda timed: timed[0])[1]
+    ideal = cost.work(sizes, overlaps).sum() / ranks
+    best: tuple[float, Plan] = math.inf, []
+    for groups in ways_to_split(sizes, capacity, ranks, cost):
+        parts, whole = lay_out(sizes, groups, ranks, cost), np.flatnonzero(groups == 1)
+        for loads in _ways_to_fill(parts, whole, sizes, overlaps, capacity, ranks, cost):
+            best = min(best, _passes(loads, ranks, len(parts)), key=lambda timed: timed[0])
+        if ideal >= EVEN_ENOUGH * best[0]:
+            break
+    return best[1]
 
 
 def schedule_padded(lengths: Sequence[int], capacity: int, ranks: int = 1) -> Plan:
@@ -54,46 +59,97 @@ class _Load(NamedTuple):
     samples: list[int]
 
 
-def _passes(packs: list[_Load], ranks: int) -> tuple[float, Plan]:
-    """Run packs of like work together. Gives the time too: a pass lasts as long as its slowest pack."""
-    packs = sorted(packs, key=lambda load: -load.work)
+def _ways_to_fill(
+    parts: list[Part],
+    whole: NDArray[np.intp],
+    lengths: Floats,
+    shared: Floats,
+    capacity: int,
+    ranks: int,
+    cost: Cost,
+) -> Iterator[list[_Load]]:
+    """Packs that begin with the `parts`, and hold the `whole` samples too.
+
+    Spreading samples balances best, and keeping neighbours together shares most.
+    """
+    alone = [_Load(part.work, list(part.samples)) for part in parts]
+    if not len(whole):
+        yield alone
+        return
+    # With the split samples gone, neighbours share the least of what lay between them.
+    between = np.minimum.reduceat(shared[: whole[-1] + 1], whole[:-1] + 1)
+    if between.any():
+        runs = _keep_neighbours(lengths[whole], np.append(0.0, between), capacity, ranks, cost)
+        yield alone + [_Load(work, whole[run].tolist()) for work, run in runs]
+    if ranks > 1 or not between.any():
+        common = min(between.min(), capacity - 1) if len(between) else 0.0
+        yield _spread(parts, whole, lengths[whole], common, capacity, ranks, cost)
+
+
+def _passes(packs: list[_Load], ranks: int, placed: int = 0) -> tuple[float, Plan]:
+    """Run packs of like work together, but for the first `placed`, which keep their ranks.
+
+    Gives the time too: a pass lasts as long as its slowest pack.
+    """
+    packs = packs[:placed] + sorted((load for load in packs[placed:] if load.samples), key=lambda p: -p.work)
     packs += [_Load(0.0, []) for _ in range(-len(packs) % ranks)]
-    plan = [[sorted(load.samples) for load in packs[i : i + ranks]] for i in range(0, len(packs), ranks)]
-    return sum(load.work for load in packs[::ranks]), plan
+    passes = [packs[first : first + ranks] for first in range(0, len(packs), ranks)]
+    time = sum(max(load.work for load in each_rank) for each_rank in passes)
+    return time, [[sorted(load.samples) for load in each_rank] for each_rank in passes]
 
 
-def _spread(lengths: Floats, common: float, capacity: int, ranks: int, cost: Cost) -> list[_Load]:
+def _spread(
+    parts: list[Part],
+    numbers: NDArray[np.intp],
+    lengths: Floats,
+    common: float,
+    capacity: int,
+    ranks: int,
+    cost: Cost,
+) -> list[_Load]:
     """Longest sample first, into the pack with the least work. Counts on a prefix `common` to them all."""
     prefix_size = common - float(cost.size(common, common))
     prefix_work = float(cost.work(common) - cost.work(common, common))
-    room = max(capacity - prefix_size, 1.0)
-    sizes = np.minimum(cost.size(lengths, common), room)
+    room = capacity - prefix_size
+    sizes, works = cost.size(lengths, common).clip(1, room), cost.work(lengths, common)
     order = np.argsort(-lengths, kind="stable")
-    works = cost.work(lengths, common)
-    items = list(zip(order.tolist(), sizes[order].tolist(), works[order].tolist(), strict=True))
+    items = list(zip(numbers[order].tolist(), sizes[order].tolist(), works[order].tolist(), strict=True))
     # No two samples that fill over half a pack can go together.
-    passes = max(1, math.ceil(max(sizes.sum() / room, (sizes > room / 2).sum()) / ranks))
-    while (packs := _fill_cheapest(items, _head_starts(works, passes, ranks), room)) is None:
+    least = max((sizes.sum() + sum(min(part.size, room) for part in parts)) / room, (sizes > room / 2).sum())
+    passes = math.ceil(max(1, least, len(parts)) / ranks)
+    while True:
+        held = parts + [Part()] * (passes * ranks - len(parts))
+        starts = _head_starts(np.reshape([part.work for part in held], (passes, ranks)), works)
+        if packs := _fill_cheapest(items, starts, [part.size for part in held], room):
+            return [
+                _Load(part.work + work + prefix_work * bool(samples), [*part.samples, *samples])
+                for part, (work, samples) in zip(held, packs, strict=True)
+            ]
         passes += 1 + passes // 16
-    return [_Load(work + prefix_work, samples) for work, samples in packs if samples]
 
 
-def _head_starts(works: Floats, passes: int, ranks: int) -> list[float]:
+def _head_starts(held: Floats, works: Floats) -> list[float]:
     """The work that each pack pretends to hold at first, so that it ends up with that much less.
 
-    The first pass lasts as long as the longest sample in any case. Its other packs should fill that time.
+    A pass lasts as long as its longest sample or part in any case, and its other packs should fill that time.
+    The rest of the `works` goes evenly to the other passes. `held` is the work of the parts, [pass, rank].
     """
-    later = (passes - 1) * ranks
-    later_work = max(0.0, works.sum() - ranks * works.max()) / max(later, 1)
-    return [0.0] * ranks + [float(max(0.0, works.max() - later_work))] * later
+    floors = held.max(axis=1)
+    emptiest = held.min(axis=1).argmin()
+    floors[emptiest] = max(floors[emptiest], works.max())
+    highest = np.sort(floors)[::-1]
+    left = (held.sum() + works.sum()) / held.shape[1] - (highest.cumsum() - highest)
+    goals = np.maximum(floors, (left / np.arange(len(floors), 0, -1)).min())
+    starts: list[float] = (held + goals.max() - goals[:, None]).ravel().tolist()
+    return starts
 
 
 def _fill_cheapest(
-    items: list[tuple[int, float, float]], starts: list[float], room: float
+    items: list[tuple[int, float, float]], starts: list[float], taken: list[float], room: float
 ) -> list[_Load] | None:
     """Deal (number, size, work) items, largest first, into one pack per start. None if one fits nowhere."""
     members: list[list[int]] = [[] for _ in starts]
-    by_work = [(start, pack, 0.0) for pack, start in enumerate(starts)]  # heap of (work, pack, used)
+    by_work = sorted(zip(starts, range(len(starts)), taken, strict=True))  # heap of (work, pack, used)
     too_full: list[tuple[float, int, float]] = []  # heap of (used, pack, work), waiting for smaller items
     for number, size, work in items:
         while too_full and too_full[0][0] + size <= room:
@@ -107,8 +163,8 @@ def _fill_cheapest(
         load, pack, used = by_work[0]
         heapq.heapreplace(by_work, (load + work, pack, used + size))
         members[pack].append(number)
-    loads = [(load, pack) for load, pack, _ in by_work] + [(load, pack) for _, pack, load in too_full]
-    return [_Load(load - starts[pack], members[pack]) for load, pack in loads]
+    loads = {pack: load for load, pack, _ in by_work} | {pack: load for _, pack, load in too_full}
+    return [_Load(loads[pack] - start, members[pack]) for pack, start in enumerate(starts)]
 
 
 def _keep_neighbours(lengths: Floats, shared: Floats, capacity: int, ranks: int, cost: Cost) -> list[_Load]:

@@ -1,15 +1,15 @@
 """From one step's rows to one rank's packs, with the counts of the whole step."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
 
 import numpy as np
 
 from packtune.data.rows import Location, Sample
 from packtune.packing.config import BatchConfig
 from packtune.packing.cost import Cost
-from packtune.packing.pack import FILLER_TOKENS, Pack, filler, pack, pad
+from packtune.packing.pack import FILLER_TOKENS, Pack, filler, pack, pack_part, pad
 from packtune.packing.prefixes import count_distinct_targets, shared_lengths, sort_by_prefix
 from packtune.packing.schedule import schedule, schedule_padded
 from packtune.packing.steps import Batch, Cursor
@@ -25,9 +25,7 @@ class Step:
     valid_tokens: int
     loss_tokens: int
     scored_tokens: int  # rows that go through the head: the loss tokens, a shared one once
-    spans: list[
-        tuple[int, int]
-    ]  # the positions computed of each sample, filler and padding too: (first, end)
+    spans: list[tuple[int, int]]  # (first, end) of the positions computed of each sample, and of filler
     split_samples: int = 0
 
     @property
@@ -58,28 +56,40 @@ def pack_step(batch: Batch, cfg: BatchConfig, cost: Cost = Cost(), rank: int = 0
         else schedule_padded(lengths, capacity, ranks)
     )
 
-    spans: list[tuple[int, int]] = []
-    scored_tokens = 0
-    for numbers in chain.from_iterable(plan):
-        members, ends = [samples[n] for n in numbers], [lengths[n] for n in numbers]
-        if not members:
-            spans.append((0, FILLER_TOKENS))
-            continue
-        firsts = shared_lengths(members) if sharing else [0] * len(members)
-        spans += zip(firsts, ends if cfg.packing else [max(ends)] * len(ends), strict=True)
-        scored_tokens += count_distinct_targets(members, firsts)
+    holders = Counter(number for each_rank in plan for numbers in each_rank for number in numbers)
+    split = [number for number, count in holders.items() if count > 1]
+    spans = [(0, lengths[number]) for number in split]
+    scored_tokens = int(sum(np.count_nonzero(samples[number].trained) for number in split))
+    packs = []
+    for each_rank in plan:
+        for numbers in each_rank:
+            if members := [samples[number] for number in numbers if holders[number] == 1]:
+                ends = [len(sample.input_ids) for sample in members]
+                firsts = shared_lengths(members) if sharing else [0] * len(members)
+                spans += zip(firsts, ends if cfg.packing else [max(ends)] * len(ends), strict=True)
+                scored_tokens += count_distinct_targets(members, firsts)
+            elif not numbers:
+                spans.append((0, FILLER_TOKENS))
+        own = [(samples[number], holders[number]) for number in each_rank[rank]]
+        packs.append(_build(own, rank, cfg.packing, sharing))
     return Step(
-        packs=[_build([samples[n] for n in each_rank[rank]], cfg.packing, sharing) for each_rank in plan],
+        packs=packs,
         locations=[row.location for row in batch.rows],
         cursor=batch.cursor,
         valid_tokens=sum(lengths),
         loss_tokens=int(sum(np.count_nonzero(sample.trained) for sample in samples)),
         scored_tokens=scored_tokens,
         spans=spans,
+        split_samples=len(split),
     )
 
 
-def _build(samples: Sequence[Sample], packing: bool, sharing: bool) -> Pack:
-    if not samples:
-        return filler()
-    return pack(samples, sharing) if packing else pad(samples)
+def _build(own: Sequence[tuple[Sample, int]], rank: int, packing: bool, sharing: bool) -> Pack:
+    """One pack from its samples, each with the number of ranks that hold it."""
+    built = None
+    if whole := [sample for sample, holders in own if holders == 1]:
+        built = pack(whole, sharing) if packing else pad(whole)
+    for sample, holders in own:
+        if holders > 1:
+            built = pack_part(sample, rank % holders, holders, built)
+    return built or filler()

@@ -1,5 +1,6 @@
 """How a run computes: the choices made for the device, and the process-wide switches that they need."""
 
+import math
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from packtune.config import Config
 from packtune.data.dataset import Dataset
 from packtune.errors import UserError
 from packtune.model.attention import attention_backend
+from packtune.model.cost import scheduling_cost
 from packtune.model.spec import DecoderSpec
 from packtune.model.tuning import (
     compilation_pays,
@@ -58,8 +60,10 @@ def start_runtime(cfg: Config, spec: DecoderSpec, data: Dataset, state: RunState
     if cfg.train.float8 and world.device.type == "cuda":
         pays = has_compiler(world.device)  # It fuses the casts.
     fits = spec.parameters * (dtype.itemsize + 4) <= memory_per_rank(world.device) / 4
-    # Memory must hold the longest sample anyway, and a long prompt is shared only in a pack that it fits.
-    pack_tokens = max(default_pack_tokens(spec, world.device, dtype), data.longest_sample)
+    splits = cfg.batch.packing and not scheduling_cost(spec).recurrent
+    # Memory must hold a rank's part of the longest sample anyway.
+    longest = math.ceil(data.longest_sample / (world.size if splits else 1))
+    pack_tokens = max(default_pack_tokens(spec, world.device, dtype), longest)
     runtime = Runtime(
         dtype=dtype,
         pack_tokens=cfg.batch.pack_tokens or pack_tokens,
@@ -69,6 +73,8 @@ def start_runtime(cfg: Config, spec: DecoderSpec, data: Dataset, state: RunState
     runtime = world.gather(runtime)[0]
     attention = attention_backend(world.device, dtype, spec.head_size)
     world.say(_describe(runtime, attention if cfg.batch.packing else "padded, dense-mask", world))
+    if world.size > 1 and scheduling_cost(spec).recurrent:
+        world.say("A model with Mamba layers cannot split a sample across ranks, so each must fit on one.")
     if data.longest_sample > spec.context_length:
         world.say(f"Some samples are longer than the model's context of {spec.context_length:,} tokens.")
     if cfg.train.float8 and world.device.type == "cpu":

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from packtune.model.decoder import Decoder
+from packtune.model.split_attention import form_groups
 from packtune.packing.pack import Pack
 from packtune.training.world import World
 
@@ -18,6 +19,7 @@ def shard(model: Decoder, world: World) -> None:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
+    form_groups()
     shape = (world.replicas, world.size // world.replicas)
     mesh = init_device_mesh(world.device.type, shape, mesh_dim_names=("replica", "shard"))
     policy = MixedPrecisionPolicy(model.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
