@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import math
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,6 +16,7 @@ from packtune.data.tokenize import tokenize
 from packtune.data.tokenizer import Tokenizer, load_tokenizer
 from packtune.errors import UserError
 from packtune.launch import friendly_errors
+from packtune.model.names import transformers_name
 from packtune.model.spec import read_config, read_spec
 from packtune.model.tuning import compute_dtype
 from packtune.model.weights import base_configs, empty_decoder, load_weights
@@ -56,10 +58,14 @@ def load_for_generation(path: str) -> Any:
     dtype = compute_dtype("fp32" if base_configs(path)[0]["dtype"] == "float32" else "auto", device)
     decoder = empty_decoder(read_spec(path), dtype).to(dtype).to_empty(device="cpu")
     load_weights(decoder, path)
-    config = transformers.AutoConfig.for_model(**read_config(path))
+    settings, weights = read_config(path), decoder.state_dict()
+    if mamba := decoder.spec.mamba:
+        settings["time_step_limit"] = (mamba.dt_limits[0], mamba.dt_limits[1] or math.inf)
+        weights = {transformers_name(name): weight for name, weight in weights.items()}
+    config = transformers.AutoConfig.for_model(**settings)
     family: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     model = family.from_pretrained(
-        None, config=config, state_dict=decoder.state_dict(), dtype=dtype, attn_implementation="sdpa"
+        None, config=config, state_dict=weights, dtype=dtype, attn_implementation="sdpa"
     )
     return model.to(device)
 

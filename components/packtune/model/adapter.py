@@ -6,17 +6,33 @@ from typing import Any
 
 from torch import Tensor
 
+from packtune.errors import UserError
 from packtune.hub import is_hub_id
-from packtune.model.config import LoraConfig
+from packtune.model.config import ADAPTABLE, LINEAR_LAYERS, LoraConfig
+from packtune.model.names import transformers_name
 from packtune.model.nf4 import NF4Matrix, dequantize
 from packtune.model.spec import DecoderSpec
 
 BASE_MODEL = "base_model_name_or_path"
 
 
+def adapted_layers(cfg: LoraConfig, spec: DecoderSpec) -> list[str]:
+    """The targets that the model has. The default list stands for all that can be adapted."""
+    present = [name for name in ADAPTABLE if any(name in spec.matrices(kind) for kind in spec.kinds)]
+    targets = [name for name in present if name in cfg.target_modules]
+    if cfg.target_modules == list(LINEAR_LAYERS):
+        return present
+    if not targets:
+        raise UserError(
+            f"The model has none of {cfg.target_modules}. Set lora.target_modules from {present}."
+        )
+    return targets
+
+
 def adapter_config(cfg: LoraConfig, base: str, spec: DecoderSpec, tokens: Sequence[int]) -> dict[str, Any]:
     """peft's adapter_config.json."""
-    tables = ["embed_tokens"] if spec.tied_embeddings else ["embed_tokens", "lm_head"]
+    embedding = transformers_name("embed_tokens") if spec.pattern else "embed_tokens"
+    tables = [embedding] if spec.tied_embeddings else [embedding, "lm_head"]
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -24,7 +40,7 @@ def adapter_config(cfg: LoraConfig, base: str, spec: DecoderSpec, tokens: Sequen
         "r": cfg.rank,
         "lora_alpha": cfg.alpha,
         "lora_dropout": cfg.dropout,
-        "target_modules": cfg.target_modules,
+        "target_modules": adapted_layers(cfg, spec),
         "trainable_token_indices": {table: list(tokens) for table in tables} if tokens else None,
     }
 
@@ -35,7 +51,7 @@ def lasting_path(model: str) -> str:
 
 
 def trained_tokens(config: Mapping[str, Any]) -> list[int]:
-    return list((config["trainable_token_indices"] or {}).get("embed_tokens", []))
+    return list(next(iter((config["trainable_token_indices"] or {}).values()), []))
 
 
 def peft_tensors(
@@ -47,7 +63,12 @@ def peft_tensors(
         module, _, kind = name.rpartition(".")
         if kind == "row_changes":
             rows = base[f"{module}.weight"]()[:][trained_tokens(config)]
-            tensors[f"base_model.model.{module}.token_adapter.trainable_tokens_delta"] = rows + weight
+            table = (
+                module
+                if module.endswith(tuple(config["trainable_token_indices"]))
+                else transformers_name(module)
+            )
+            tensors[f"base_model.model.{table}.token_adapter.trainable_tokens_delta"] = rows + weight
         else:
             tensors[f"base_model.model.{name}.weight"] = weight
     return tensors

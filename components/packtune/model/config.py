@@ -8,6 +8,7 @@ from omegaconf import MISSING
 from packtune.errors import UserError, require_positive
 
 LINEAR_LAYERS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+ADAPTABLE = (*LINEAR_LAYERS, "in_proj")  # peft refuses an adapter on a Mamba layer's out_proj.
 
 
 @dataclass
@@ -28,8 +29,6 @@ class LoraConfig:
         require_positive("lora", rank=self.rank, alpha=self.alpha)
         if not 0 <= self.dropout < 1:
             raise UserError(f"lora.dropout must be from 0 to below 1, not {self.dropout}.")
-        if not self.target_modules or set(self.target_modules).difference(LINEAR_LAYERS):
-            raise UserError(
-                f"lora.target_modules must list some of {LINEAR_LAYERS}, not {self.target_modules}."
-            )
-        self.target_modules = [name for name in LINEAR_LAYERS if name in self.target_modules]
+        if not self.target_modules or set(self.target_modules).difference(ADAPTABLE):
+            raise UserError(f"lora.target_modules must list some of {ADAPTABLE}, not {self.target_modules}.")
+        self.target_modules = [name for name in ADAPTABLE if name in self.target_modules]

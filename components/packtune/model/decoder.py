@@ -1,61 +1,21 @@
-"""One decoder for Llama, Mistral and Qwen, on flat [tokens, hidden] activations.
+"""One decoder for Llama, Mistral, Qwen and Nemotron-H, on flat [tokens, hidden] activations.
 
-Parameters have Hugging Face's names and shapes. They stay in fp32, so that small updates are not rounded
-away, and each layer casts them to the activations' type as it goes.
+Parameters have Hugging Face's shapes, and its names but for what `names.py` lists. They stay in fp32, so that
+small updates are not rounded away, and each layer casts them to the activations' type as it goes.
 """
-
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import embedding, linear, silu
+from torch.nn.functional import linear, silu
 from torch.utils.checkpoint import checkpoint
 
 from packtune.model.attention import varlen_attention
-from packtune.model.frozen import FrozenLinear, project_frozen
+from packtune.model.hybrid import HYBRID_LAYERS
 from packtune.model.loss import summed_loss, token_log_probs
-from packtune.model.product import product
+from packtune.model.parts import Embedding, Linear, RMSNorm, project
 from packtune.model.rope import rotate, rotation
 from packtune.model.spec import DecoderSpec
 from packtune.packing.pack import Documents, Pack
-
-
-class Linear(nn.Linear):
-    """Computes in the type of its input."""
-
-    product = staticmethod(product)  # `use_float8` replaces it
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.product(x, self.weight.to(x.dtype), None if self.bias is None else self.bias.to(x.dtype))
-
-
-def project(x: Tensor, *layers: Linear) -> Sequence[Tensor]:
-    """The outputs of several layers for one input, from one matrix product."""
-    if isinstance(layers[0], FrozenLinear):
-        return project_frozen(x, layers)
-    weight = torch.cat([layer.weight.to(x.dtype) for layer in layers])
-    biases = [layer.bias.to(x.dtype) for layer in layers if layer.bias is not None]
-    outputs = layers[0].product(x, weight, torch.cat(biases) if biases else None)
-    return outputs.split_with_sizes([layer.out_features for layer in layers], dim=-1)
-
-
-class Embedding(nn.Embedding):
-    def forward(self, ids: Tensor) -> Tensor:
-        if ids.is_cuda:
-            return super().forward(ids)
-        # A CPU would sum a token's gradients in the table's type, and a sum in bf16 soon stops growing.
-        distinct, places = ids.unique(return_inverse=True)
-        return embedding(places, super().forward(distinct).float())
-
-
-class RMSNorm(nn.Module):
-    def __init__(self, size: int, eps: float) -> None:
-        super().__init__()
-        self.weight, self.eps = nn.Parameter(torch.ones(size)), eps
-
-    def forward(self, x: Tensor) -> Tensor:
-        wide = x.float()
-        return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + self.eps) * self.weight).to(x.dtype)
 
 
 class Attention(nn.Module):
@@ -103,15 +63,15 @@ class Layer(nn.Module):
         self, x: Tensor, cos: Tensor, sin: Tensor, documents: Documents, rows: Tensor | None
     ) -> Tensor:
         """The layer's output, for the given `rows` only or for all."""
-        attended = varlen_attention(*self.before_attention(x, cos, sin), documents, self.window).flatten(1)
+        attended = varlen_attention(*self.start(x, cos, sin), documents, self.window).flatten(1)
         if rows is not None:
             x, attended = x[rows], attended[rows]
-        return self.after_attention(x, attended)
+        return self.finish(x, attended)
 
-    def before_attention(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def start(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return self.self_attn.forward(self.input_layernorm(x), cos, sin)
 
-    def after_attention(self, x: Tensor, attended: Tensor) -> Tensor:
+    def finish(self, x: Tensor, attended: Tensor) -> Tensor:
         x = x + self.self_attn.o_proj.forward(attended)
         return x + self.mlp.forward(self.post_attention_layernorm(x))
 
@@ -123,7 +83,10 @@ class Trunk(nn.Module):
         super().__init__()
         table = torch.empty(spec.vocab_size, spec.hidden_size)
         self.embed_tokens = Embedding(spec.vocab_size, spec.hidden_size, spec.pad_token_id, _weight=table)
-        self.layers = nn.ModuleList(Layer(spec, window) for window in spec.windows)
+        self.layers = nn.ModuleList(
+            HYBRID_LAYERS[kind](spec) if spec.pattern else Layer(spec, window)
+            for kind, window in zip(spec.kinds, spec.windows, strict=True)
+        )
         self.norm = RMSNorm(spec.hidden_size, spec.norm_eps)
 
 
@@ -159,7 +122,7 @@ class Decoder(nn.Module):
         return (self.model.embed_tokens if self.lm_head is None else self.lm_head).weight
 
     def hidden(self, pack: Pack, rows: Tensor | None = None) -> Tensor:
-        """The head's input at `rows`, or at all. Past its attention, the last layer computes no others."""
+        """The head's input at `rows`, or at all. The last layer's `finish` computes no others."""
         x: Tensor = self.model.embed_tokens(pack.input_ids).to(self.dtype)
         cos, sin = (
             part.to(self.dtype) for part in rotation(pack.position_ids, self.spec.rope, self.spec.head_size)
@@ -172,12 +135,12 @@ class Decoder(nn.Module):
 
 
 def compile_layers(model: Decoder) -> None:
-    """Compile what lies on either side of attention.
+    """Compile each layer's `start` and `finish`, which is all of it but attention.
 
-    All layers share the same code, and the token count is symbolic, so a few graphs serve all packs. The end
-    of the last layer is left out: it sees only the trained rows, and would need graphs of its own.
+    Layers of a kind share the same code, and the token count is symbolic, so a few graphs serve all packs.
+    The last layer's `finish` is left out: it sees only the trained rows, and would need graphs of its own.
     """
     for layer in model.model.layers:
-        for name in ("before_attention", "after_attention"):
-            if (layer, name) != (model.model.layers[-1], "after_attention"):
+        for name in ("start", "finish"):
+            if hasattr(layer, name) and (layer, name) != (model.model.layers[-1], "finish"):
                 setattr(layer, name, torch.compile(getattr(layer, name), dynamic=True, fullgraph=True))

@@ -10,8 +10,8 @@ from packtune.model.spec import DecoderSpec
 
 
 def check_float8(spec: DecoderSpec, device: torch.device | None = None) -> None:
-    queries, keys = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
-    if odd := [size for size in (spec.hidden_size, spec.mlp_size, queries, keys) if size % 16]:
+    matrices = (sizes for kind in spec.kinds for sizes in spec.matrices(kind).values())
+    if odd := [size for sizes in matrices for size in sizes if size % 16]:
         raise UserError(
             f"float8 needs sizes that 16 divides, and the model has {odd[0]}. Unset train.float8."
         )

@@ -6,11 +6,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from packtune.model.adapter import adapted_layers
 from packtune.model.config import LoraConfig
-from packtune.model.decoder import Decoder, Linear
+from packtune.model.decoder import Decoder
 from packtune.model.frozen import FrozenLinear, FrozenTable
 from packtune.model.nf4 import NF4Matrix
-from packtune.model.spec import DecoderSpec
+from packtune.model.parts import Linear
+from packtune.model.spec import EARLY_MATRICES, DecoderSpec
 from packtune.model.weights import fill, named_generator, open_weights
 from packtune.packing.pack import Pack
 
@@ -27,9 +29,10 @@ class LoraDecoder(Decoder):
         with torch.device("meta"):
             super().__init__(spec, dtype)
             self.requires_grad_(False)
+            targets = adapted_layers(cfg, spec)
             for name, module in list(self.named_modules()):
                 if isinstance(module, Linear):
-                    adapted = name.rpartition(".")[2] in cfg.target_modules
+                    adapted = name.rpartition(".")[2] in targets
                     self.set_submodule(name, FrozenLinear(module.to(dtype), cfg, adapted))
                 elif isinstance(module, nn.Embedding | nn.Linear):
                     self.set_submodule(name, FrozenTable(module.weight.to(dtype), tokens))
@@ -45,10 +48,10 @@ def trained_weights(model: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def count_adapters(model: LoraDecoder) -> tuple[int, int]:
-    """The entries of one layer's adapters, before its attention and after."""
-    sizes = {name: weight.numel() for name, weight in trained_weights(model.model.layers[0]).items()}
-    before = sum(size for name, size in sizes.items() if name.split(".")[1] in ("q_proj", "k_proj", "v_proj"))
-    return before, sum(sizes.values()) - before
+    """The entries of all adapters, and of those in the last layer's `finish`."""
+    last = trained_weights(model.model.layers[-1])
+    late = sum(weight.numel() for name, weight in last.items() if name.split(".")[1] not in EARLY_MATRICES)
+    return sum(map(torch.numel, trained_weights(model.model.layers).values())), late
 
 
 @torch.no_grad()

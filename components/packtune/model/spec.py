@@ -1,7 +1,8 @@
 """Read a model's shape from its config.json, and refuse whatever the decoder would not compute faithfully."""
 
 import json
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 from packtune.errors import UserError
@@ -19,7 +20,15 @@ FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
     "mistral": {"num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096},
     "qwen2": _QWEN,
     "qwen3": {**_QWEN, "head_dim": 128},
+    "nemotron_h": {"num_key_value_heads": 8, "max_position_embeddings": 4096, "head_dim": 128},
 }
+
+# Kinds of layer. A block is attention and then a gated MLP. The others are spelt as in a hybrid's pattern.
+BLOCK, MAMBA, ATTENTION, MLP = "B", "M", "*", "-"
+KINDS = {"linear_attention": MAMBA, "full_attention": ATTENTION, "mlp": MLP}
+KINDS |= {"mamba": MAMBA, "attention": ATTENTION}  # their older names
+EARLY_MATRICES = ("q_proj", "k_proj", "v_proj", "in_proj")  # They come before a layer mixes its tokens.
+SCAN_CHUNK = 64  # tokens; it changes only speed and rounding, so config.json's chunk_size is not read
 
 
 @dataclass(frozen=True)
@@ -36,6 +45,29 @@ class RopeSpec:
     beta_slow: float = 1.0
     attention_factor: float | None = None
     truncate: bool = True
+
+
+@dataclass(frozen=True)
+class MambaSpec:
+    heads: int
+    head_size: int
+    state_size: int
+    groups: int  # of heads, which share what they write to the state with, and read it with
+    conv_width: int
+    conv_bias: bool
+    bias: bool
+    dt_limits: tuple[float, float | None]
+    init_dt: tuple[float, float, float]  # the least and the most that are drawn, and a floor
+    init_rescaled: bool
+
+    @property
+    def size(self) -> int:
+        return self.heads * self.head_size
+
+    @property
+    def channels(self) -> int:
+        """Of the convolution."""
+        return self.size + 2 * self.groups * self.state_size
 
 
 @dataclass(frozen=True)
@@ -57,26 +89,40 @@ class DecoderSpec:
     qk_norm: bool = False
     pad_token_id: int | None = None
     init_std: float = 0.02
+    pattern: str = ""  # a hybrid's kinds of layer
+    mamba: MambaSpec | None = None
 
     @property
     def layers(self) -> int:
         return len(self.windows)
 
     @property
-    def qkv_parameters(self) -> int:
-        """The entries of one layer's matrices before its attention."""
-        return self.hidden_size * (self.heads + 2 * self.kv_heads) * self.head_size
+    def kinds(self) -> str:
+        return self.pattern or BLOCK * self.layers
+
+    def matrices(self, kind: str) -> dict[str, tuple[int, int]]:
+        """The inputs and outputs of each matrix in a layer of that kind."""
+        hidden, queries, keys = self.hidden_size, self.heads * self.head_size, self.kv_heads * self.head_size
+        if kind == MAMBA and (mamba := self.mamba):
+            projected = mamba.size + mamba.channels + mamba.heads
+            return {"in_proj": (hidden, projected), "out_proj": (mamba.size, hidden)}
+        attention = {"q_proj": (hidden, queries), "k_proj": (hidden, keys), "v_proj": (hidden, keys)}
+        attention["o_proj"] = (queries, hidden)
+        mlp = {"up_proj": (hidden, self.mlp_size), "down_proj": (self.mlp_size, hidden)}
+        return {ATTENTION: attention, MLP: mlp, BLOCK: {**attention, "gate_proj": mlp["up_proj"], **mlp}}[
+            kind
+        ]
 
     @property
     def layer_parameters(self) -> int:
-        """The entries of all of one layer's matrices."""
-        return self.qkv_parameters + self.hidden_size * (self.heads * self.head_size + 3 * self.mlp_size)
+        """The entries of all layers' matrices."""
+        return sum(math.prod(sizes) for kind in self.kinds for sizes in self.matrices(kind).values())
 
     @property
     def parameters(self) -> int:
-        """The entries of all matrices, which leaves out only norms and biases."""
+        """The entries of all matrices, which leaves out only norms, biases and Mamba's small weights."""
         embeddings = self.vocab_size * self.hidden_size * (1 if self.tied_embeddings else 2)
-        return embeddings + self.layers * self.layer_parameters
+        return embeddings + self.layer_parameters
 
 
 def read_config(path: str) -> dict[str, Any]:
@@ -124,14 +170,15 @@ def spec_from_config(config: dict[str, Any]) -> DecoderSpec:
     if heads % kv_heads:
         _refuse("num_key_value_heads", kv_heads, f"divisors of num_attention_heads, which is {heads}")
     attention_bias = family in ("llama", "qwen3") and bool(config.get("attention_bias"))
-    return DecoderSpec(
+    pattern = _pattern(config) if family == "nemotron_h" else ""
+    spec = DecoderSpec(
         vocab_size=int(config["vocab_size"]),
         hidden_size=int(config["hidden_size"]),
         mlp_size=int(config["intermediate_size"]),
         heads=heads,
         kv_heads=kv_heads,
         head_size=int(config.get("head_dim") or config["hidden_size"] // heads),
-        windows=_windows(config),
+        windows=(None,) * len(pattern) or _windows(config),
         context_length=int(config["max_position_embeddings"]),
         rope=_rope(config),
         norm_eps=float(config.get("rms_norm_eps", DecoderSpec.norm_eps)),
@@ -143,6 +190,68 @@ def spec_from_config(config: dict[str, Any]) -> DecoderSpec:
         pad_token_id=config.get("pad_token_id"),
         init_std=float(config.get("initializer_range", DecoderSpec.init_std)),
     )
+    return _as_hybrid(spec, pattern, config) if pattern else spec
+
+
+def _pattern(config: dict[str, Any]) -> str:
+    """Older configs have a letter for each layer, newer ones a list of names."""
+    key = next(filter(config.get, ("layers_block_type", "layer_types")), "hybrid_override_pattern")
+    kinds = [KINDS.get(kind, kind) for kind in config[key]]
+    if not kinds or not set(kinds) <= set(KINDS.values()):
+        _refuse(key, config[key], "Mamba (M), attention (*) and MLP (-) layers, and no MoE (E)")
+    return "".join(kinds)
+
+
+def _as_hybrid(spec: DecoderSpec, pattern: str, config: dict[str, Any]) -> DecoderSpec:
+    for key, supported in {
+        "mlp_hidden_act": "relu2",
+        "mamba_hidden_act": "silu",
+        # transformers passes over the rest, so a model that had them would not be the same there.
+        "attention_head_dim": spec.head_size,
+        "attention_bias": False,
+        "tie_word_embeddings": False,
+        "hidden_dropout": 0,
+        "num_nextn_predict_layers": 0,
+        "sliding_window": None,
+    }.items():
+        if config.get(key) not in (None, supported):
+            _refuse(key, config[key], f"{json.dumps(supported)} for this nemotron_h model")
+
+    def setting(key: str, older: str, default: Any) -> Any:
+        return config.get(f"mamba_{older}", config.get(key, default))
+
+    least, most = map(_number, setting("time_step_limit", "dt_limit", (0, math.inf)))
+    mamba = MambaSpec(
+        heads=int(config.get("mamba_num_heads", 128)),
+        head_size=int(config.get("mamba_head_dim", 64)),
+        state_size=int(config.get("ssm_state_size", 128)),
+        groups=int(setting("n_groups", "n_groups", 8)),
+        conv_width=int(setting("conv_kernel", "d_conv", 4)),
+        conv_bias=bool(setting("use_conv_bias", "conv_bias", True)),
+        bias=bool(config.get("use_bias")),
+        dt_limits=(least, None if most == math.inf else most),
+        init_dt=(
+            setting("time_step_min", "dt_min", 1e-3),
+            setting("time_step_max", "dt_max", 0.1),
+            setting("time_step_floor", "dt_init_floor", 1e-4),
+        ),
+        init_rescaled=bool(config.get("rescale_prenorm_residual", True)),
+    )
+    if mamba.groups < 1 or mamba.heads % mamba.groups:
+        _refuse("n_groups", mamba.groups, f"divisors of mamba_num_heads, which is {mamba.heads}")
+    return replace(
+        spec,
+        pattern=pattern,
+        mamba=mamba,
+        norm_eps=float(config.get("layer_norm_epsilon", 1e-5)),
+        mlp_bias=bool(config.get("mlp_bias")),
+        pad_token_id=None,  # transformers trains its embedding like any other.
+    )
+
+
+def _number(value: Any) -> float:
+    """transformers writes infinity as {"__float__": "Infinity"}."""
+    return float(value["__float__"] if isinstance(value, dict) else value)
 
 
 def _windows(config: dict[str, Any]) -> tuple[int | None, ...]:

@@ -9,7 +9,7 @@ import torch
 
 from packtune.errors import UserError
 from packtune.model.attention import attention_backend
-from packtune.model.cost import activations_per_token
+from packtune.model.cost import total_cost
 from packtune.model.spec import DecoderSpec
 from packtune.model.tiled_attention import KEPT_KEYS
 
@@ -50,7 +50,8 @@ def default_pack_tokens(spec: DecoderSpec, device: torch.device, dtype: torch.dt
     spare = max(memory - STATE_BYTES * spec.parameters, memory // 4)
     tiled = attention_backend(device, dtype, spec.head_size) == "per-document"
     kept_scores = spec.heads * KEPT_KEYS // 2 if tiled else 0
-    token_bytes = spec.layers * (activations_per_token(spec) + kept_scores) * dtype.itemsize
+    kept, attending, _ = total_cost(spec)
+    token_bytes = (kept + attending * kept_scores) * dtype.itemsize
     most = GPU_PACK_TOKENS if device.type == "cuda" else CPU_PACK_TOKENS
     return min(most, max(256, spare // 3 // token_bytes // 256 * 256))
 
@@ -66,4 +67,4 @@ def compilation_pays(spec: DecoderSpec, device: torch.device, tokens_left: int) 
     """Whether compiling can work here, and would win back its own time within the run."""
     if device.type != "cpu" or not has_compiler(device):
         return False
-    return tokens_left * spec.layers * activations_per_token(spec) > COMPILING_PAYS_FROM
+    return tokens_left * total_cost(spec)[0] > COMPILING_PAYS_FROM

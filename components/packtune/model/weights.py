@@ -1,6 +1,7 @@
 """Weights in and out of Hugging Face folders, one tensor at a time, so that no rank holds the whole model."""
 
 import json
+import math
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
@@ -16,6 +17,7 @@ from torch import Tensor
 from packtune.errors import UserError
 from packtune.hub import model_folder
 from packtune.model.decoder import Decoder
+from packtune.model.names import decoder_name, file_name
 from packtune.model.spec import DecoderSpec, read_config, read_spec
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -60,7 +62,7 @@ def open_weights(spec: DecoderSpec, path: str) -> dict[str, Callable[[], Any]]:
             "transformers' save_pretrained. To train from scratch, set model.init=random."
         )
     # Each tensor is opened on its own, so that the pages it was read from are let go at once.
-    tensors = {name: partial(_slice, file, name) for name, file in files.items()}
+    tensors = {decoder_name(name): partial(_slice, file, name) for name, file in files.items()}
     if spec.tied_embeddings and HEAD in tensors:
         head = tensors.pop(HEAD)
         if not head()[:].equal(tensors.setdefault(EMBEDDING, head)()[:]):
@@ -100,10 +102,24 @@ def _with_mean_rows(read: Callable[[], Any], count: int) -> Tensor:
 def init_weights(model: Decoder, seed: int) -> None:
     """Random weights that depend on the seed and each parameter's name, and not on devices or ranks."""
     for name, parameter in model.named_parameters():
-        whole = torch.full(parameter.shape, float(name.endswith("norm.weight")))
-        if parameter.ndim > 1:
-            whole.normal_(std=model.spec.init_std, generator=named_generator(seed, name))
-        fill(parameter, whole)
+        fill(parameter, _initial(name, torch.empty(parameter.shape), model.spec, named_generator(seed, name)))
+
+
+def _initial(name: str, whole: Tensor, spec: DecoderSpec, random: torch.Generator) -> Tensor:
+    if mamba := spec.mamba:
+        if name.endswith("A_log"):
+            return whole.uniform_(1, 16, generator=random).log()
+        if name.endswith("dt_bias"):
+            least, most, floor = mamba.init_dt
+            dt = whole.uniform_(math.log(least), math.log(most), generator=random).exp().clamp(min=floor)
+            return dt.expm1().log()  # which softplus undoes
+        if name.endswith("conv1d.weight"):
+            return whole.uniform_(-1, 1, generator=random) / math.sqrt(mamba.conv_width)
+        if name.endswith("out_proj.weight") and mamba.init_rescaled:
+            return whole.uniform_(-1, 1, generator=random) / math.sqrt(mamba.size * spec.layers)
+    if whole.ndim > 1:
+        return whole.normal_(std=spec.init_std, generator=random)
+    return whole.fill_(name.endswith(("norm.weight", ".D")))
 
 
 def named_generator(seed: int, name: str) -> torch.Generator:
@@ -159,8 +175,9 @@ def base_configs(base: str) -> tuple[dict[str, Any], dict[str, Any]]:
     folder = model_folder(base, ["config.json", "generation_config.json"])
     config = read_config(base)
     number_type = config.get("dtype") or config.get("torch_dtype") or "float32"
-    if (file := _tensor_files(folder).get(EMBEDDING)) and file.exists():
-        number_type = NUMBER_TYPES.get(_slice(file, EMBEDDING).get_dtype(), number_type)
+    for name, file in _tensor_files(folder).items():
+        if decoder_name(name) == EMBEDDING and file.exists():
+            number_type = NUMBER_TYPES.get(_slice(file, name).get_dtype(), number_type)
     config.update({key: number_type for key in ("dtype", "torch_dtype") if key == "dtype" or key in config})
     if (folder / "generation_config.json").exists():
         return config, json.loads((folder / "generation_config.json").read_bytes())
@@ -180,6 +197,8 @@ def save_model(
     """
     config, generation = base_configs(base)
     config["vocab_size"] = shapes[EMBEDDING][0]
+    config.pop("auto_map", None)  # It names Python files, which are not copied.
+    stored_name = file_name if config["model_type"] == "nemotron_h" else str
     dtype: torch.dtype = getattr(torch, config["dtype"])
     shards: list[list[str]] = [[]]
     used = 0
@@ -194,9 +213,9 @@ def save_model(
     weight_map = {}
     for number, names in enumerate(shards, start=1):
         file = SINGLE if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
-        tensors = {name: read(name).detach().to("cpu", dtype).contiguous() for name in names}
+        tensors = {stored_name(name): read(name).detach().to("cpu", dtype).contiguous() for name in names}
         save_file(tensors, folder / file, metadata={"format": "pt"})
-        weight_map.update(dict.fromkeys(names, file))
+        weight_map.update(dict.fromkeys(tensors, file))
 
     stops = generation.get("eos_token_id")
     stops = [] if stops is None else stops if isinstance(stops, list) else [stops]

@@ -41,14 +41,14 @@ class LowPrecisionAdamW(Optimizer):
         steps = [(self.state[weight] or self._start(weight))["step"].add_(1) for weight, _ in moving]
         self.random.manual_seed(int(steps[0]))  # So a run resumes exactly, and replicas round alike.
         for step, (weight, group) in zip(steps, moving, strict=True):
-            update = self.compiled if self.compiled and weight.ndim > 1 else _update
+            update = self.compiled if self.compiled and weight.ndim == 2 else _update
             settings = torch.tensor([group["lr"], *group["betas"], group["weight_decay"], group["eps"]])
             for part in self._parts(weight, EAGER_VALUES if update is _update else weight.numel()):
                 update(part, step, settings.to(step.device, non_blocking=True), self.codebooks)
 
     def _start(self, weight: Tensor) -> dict[str, Tensor]:
         self.state[weight] = state = {"step": torch.zeros((), device=weight.device)}
-        quantized = self.eight_bit and weight.ndim > 1
+        quantized = self.eight_bit and weight.ndim == 2
         for name in MOMENTS:
             state[name] = torch.zeros_like(weight, dtype=torch.uint8 if quantized else None)
             if quantized:

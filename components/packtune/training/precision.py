@@ -29,6 +29,6 @@ def lower_precision(model: Decoder, cfg: TrainConfig, new_tokens: Sequence[int],
     if cfg.float8:
         use_float8(model, emulate=world.device.type == "cpu")
     # New tokens' rows take lengthened steps, which would magnify their rounding. Their tables stay in fp32.
-    for weight in (model.model.layers if new_tokens else model).parameters():
-        if cfg.bf16_weights and weight.requires_grad:
+    for name, weight in (model.model.layers if new_tokens else model).named_parameters():
+        if cfg.bf16_weights and weight.requires_grad and ".dynamics." not in name:
             weight.data = weight.data.bfloat16()

@@ -1,0 +1,280 @@
+import json
+import math
+import shutil
+from functools import partial
+
+import pytest
+import torch
+from hybrids import HYBRID, write_hybrid
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from model.test_decoder import assert_same, gradients, update
+from safetensors.torch import load_file, save_file
+from tiny import batch_of, random_samples, sample
+from torch.nn.functional import conv1d, softplus
+from torch.utils.flop_counter import FlopCounterMode
+from transformers import AutoModelForCausalLM
+
+from packtune.errors import UserError
+from packtune.model.cost import scheduling_cost, step_flops, total_cost
+from packtune.model.decoder import compile_layers
+from packtune.model.names import decoder_name
+from packtune.model.scan import convolve, scan
+from packtune.model.spec import SCAN_CHUNK, read_spec, spec_from_config
+from packtune.model.weights import empty_decoder, init_weights, load_model, save_model, weight_shapes
+from packtune.packing.config import BatchConfig
+from packtune.packing.pack import filler, pack, pad
+from packtune.packing.step import pack_step
+
+# name: (arguments for transformers, edits to the config.json that it writes; None removes a key)
+MODELS = {
+    "as transformers writes it": ({}, {}),
+    "as NVIDIA writes it": (
+        {"hybrid_override_pattern": "M-*M", "residual_in_fp32": True},
+        {"layers_block_type": None, "hybrid_override_pattern": "M-*M", "time_step_limit": [0.0, math.inf]},
+    ),
+    "older names": (
+        {"hybrid_override_pattern": "M-*", "conv_kernel": 2, "use_conv_bias": False, "n_groups": 4},
+        {"layers_block_type": ["mamba", "mlp", "attention"], "time_step_limit": None}
+        | {"conv_kernel": None, "use_conv_bias": None, "n_groups": None}
+        | {"mamba_d_conv": 2, "mamba_conv_bias": False, "mamba_n_groups": 4},
+    ),
+    "biases, one group, limits, sharded": (
+        {"use_bias": True, "mlp_bias": True, "n_groups": 1, "time_step_limit": [0.01, 0.05]}
+        | {"layer_norm_epsilon": 1e-2, "max_shard_size": "30KB"},
+        {},
+    ),
+    "no Mamba": ({"hybrid_override_pattern": "*-*"}, {}),
+}
+LENGTHS = st.lists(st.integers(1, 5) | st.integers(1, 3 * SCAN_CHUNK), min_size=1, max_size=6)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return str(write_hybrid(tmp_path_factory.mktemp("hybrid")))
+
+
+@pytest.fixture(scope="module")
+def model(folder):
+    return load_model(folder)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_logits_loss_and_gradients_match_transformers_on_one_document_at_a_time(tmp_path, name):
+    arguments, edits = MODELS[name]
+    file = write_hybrid(tmp_path, **arguments) / "config.json"
+    config = {**json.loads(file.read_text()), **edits}
+    file.write_text(json.dumps({key: value for key, value in config.items() if value is not None}))
+    samples = [*random_samples([37, 2, 1, 3, 21, 200, 11]), sample([5, 0, 7, 0, 9])]
+
+    oracle = AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager")
+    logits, loss = [], 0
+    for ids, trained in samples:
+        ids = torch.tensor(ids).long()
+        logits.append(oracle(ids[None], use_cache=False).logits[0])
+        loss = loss - logits[-1][:-1].log_softmax(-1).gather(1, ids[1:, None])[trained[1:]].sum()
+    loss.backward()
+    expected = loss.detach(), {decoder_name(name): found for name, found in gradients(oracle).items()}
+
+    model = load_model(str(tmp_path))
+    assert_same(model.logits(pack(samples)), torch.cat(logits))
+    for packed in (pack(samples), pad(samples)):
+        assert_same(update(model, [packed]), expected)
+
+
+def token_by_token(x, dt, rates, writes, reads, positions):
+    writes, reads = (each.repeat_interleave(x.shape[1] // each.shape[1], dim=1) for each in (writes, reads))
+    outputs = []
+    for t, position in enumerate(positions):
+        if position == 0:
+            state = 0
+        step = dt[t, :, None, None]
+        state = (step * rates[:, None, None]).exp() * state + step * writes[t, :, :, None] * x[t, :, None]
+        outputs.append((reads[t, :, :, None] * state).sum(dim=1))
+    return torch.stack(outputs)
+
+
+@settings(max_examples=15)
+@given(lengths=LENGTHS, groups=st.sampled_from([1, 2, 4]), speed=st.sampled_from([0.01, 1, 100]))
+def test_the_scan_and_its_gradients_are_those_of_a_loop_over_tokens(lengths, groups, speed):
+    positions = torch.cat([torch.arange(n) for n in [*lengths, -sum(lengths) % SCAN_CHUNK]])
+    tokens, random = len(positions), torch.Generator().manual_seed(0)
+    x, upstream = torch.randn(2, tokens, 4, 3, generator=random)
+    writes, reads = torch.randn(2, tokens, groups, 5, generator=random)
+    dt, rates = torch.rand(tokens, 4, generator=random), -speed * torch.rand(4, generator=random)
+
+    def results(function, dtype):
+        inputs = [each.to(dtype).requires_grad_() for each in (x, dt, rates, writes, reads)]
+        output = function(*inputs, positions)
+        return output, *torch.autograd.grad(output, inputs, upstream.to(dtype))
+
+    exact = results(token_by_token, torch.float64)
+    for found, expected in zip(results(scan, torch.float32), exact, strict=True):
+        assert (found - expected).norm() <= 1e-3 + 1e-4 * expected.norm()
+
+
+@given(lengths=LENGTHS, width=st.integers(1, 5))
+def test_the_convolution_is_torchs_on_each_document(lengths, width):
+    random = torch.Generator().manual_seed(0)
+    x, weight = torch.randn(sum(lengths), 3, generator=random), torch.randn(3, width, generator=random)
+    alone = [
+        conv1d(one.T, weight[:, None], padding=width - 1, groups=3).T[: len(one)] for one in x.split(lengths)
+    ]
+    assert_same(convolve(x, weight, torch.cat([torch.arange(n) for n in lengths])), torch.cat(alone))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@settings(max_examples=10)
+@given(before=LENGTHS, length=st.integers(1, 3 * SCAN_CHUNK), after=LENGTHS)
+def test_documents_change_no_bit_of_each_other_and_pass_no_gradient(folder, dtype, before, length, after):
+    model, own = load_model(folder, dtype), slice(sum(before), sum(before) + length)
+    embedded, logits = [], []
+    model.model.embed_tokens.register_forward_hook(lambda _, __, output: embedded.append(output))
+    for seed in (1, 2):
+        samples = [*random_samples(before, seed), *random_samples([length]), *random_samples(after, seed)]
+        logits.append(model.logits(pack(samples))[own])
+    assert logits[0].equal(logits[1])
+    (gradient,) = torch.autograd.grad(logits[0].sum(), embedded[0])
+    assert gradient.count_nonzero() == gradient[own].count_nonzero() > 0
+
+
+def test_shared_prefixes_are_turned_off_and_refused(model):
+    samples = [sample([1] * 40 + [2]), sample([1] * 40 + [3])]
+    step = pack_step(batch_of(samples), BatchConfig(pack_tokens=512), scheduling_cost(model.spec))
+    assert step.computed_tokens == step.valid_tokens
+    with pytest.raises(ValueError, match="share"):
+        model(pack(samples, share_prefixes=True))
+
+
+def test_only_models_without_mamba_layers_can_be_split(tiny_model):
+    hybrids = [spec_from_config({**HYBRID, "hybrid_override_pattern": each}) for each in ("M*-", "*-")]
+    costs = [scheduling_cost(spec) for spec in (*hybrids, read_spec(str(tiny_model)))]
+    assert [(cost.recurrent, cost.heads) for cost in costs] == [(True, 0), (False, 4), (False, 4)]
+    assert 0 < costs[0].quadratic < costs[1].quadratic
+
+
+def test_filler_gives_zeros_and_recomputing_changes_nothing(model, monkeypatch):
+    total, found = update(model, [filler()])
+    assert total == 0 and all(gradient.count_nonzero() == 0 for gradient in found.values())
+    packs = [pack(random_samples([90, 12]))]
+    expected = update(model, packs)
+    monkeypatch.setattr(model, "checkpoint_layers", model.spec.layers)
+    assert_same(update(model, packs), expected)
+
+
+def test_bf16_stays_as_near_to_fp32_as_it_does_in_transformers(folder, model):
+    ids = random_samples([400])[0].input_ids
+    packs, row = [pack([sample(ids)])], torch.tensor(ids).long()[None]
+    oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    oracle(row, labels=row, use_cache=False, num_items_in_batch=1).loss.backward()
+    theirs = {decoder_name(name): found for name, found in gradients(oracle).items()}
+    exact, ours = (update(each, packs)[1] for each in (model, load_model(folder, torch.bfloat16)))
+
+    def mean_error(found):
+        return sum((found[name] - exact[name]).norm() / exact[name].norm() for name in exact) / len(exact)
+
+    assert mean_error(ours) < 1.2 * mean_error(theirs) < 0.1
+
+
+def test_a_mamba_layer_never_reads_a_tensors_values_on_the_host(model):
+    layer = empty_decoder(model.spec, torch.float32).model.layers[0]
+    x = torch.empty(100, model.spec.hidden_size, device="meta", requires_grad=True)
+    layer(x, None, None, pack(random_samples([70, 30])).documents.to("meta"), None).sum().backward()
+    assert x.grad.shape == x.shape
+
+
+def test_memory_is_linear_whatever_the_documents_and_near_its_estimate():
+    shape = {"hidden_size": 128, "mamba_head_dim": 64, "ssm_state_size": 64, "hybrid_override_pattern": "M"}
+    spec = spec_from_config({**HYBRID, **shape})
+    layer = empty_decoder(spec, torch.bfloat16).model.layers[0]
+
+    def kept_bytes(lengths):
+        kept = []
+        x = torch.empty(sum(lengths), 128, device="meta", dtype=torch.bfloat16, requires_grad=True)
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.untyped_storage()), id):
+            layer(x, None, None, pack(random_samples(lengths)).documents.to("meta"), None)
+        return sum(storage.nbytes() for storage in set(kept))
+
+    assert kept_bytes([2] * 2048) == kept_bytes([4096]) >= kept_bytes([16384]) / 4
+    assert kept_bytes([4096]) == pytest.approx(2 * 4096 * total_cost(spec)[0], rel=0.2)
+
+
+@pytest.mark.parametrize("pattern", ["M*-", "-M*", "*-M"])
+def test_flops_are_the_products_really_made(pattern, monkeypatch):
+    monkeypatch.setattr("packtune.model.product.ONEDNN_TYPES", [])  # The counter knows only torch's products.
+    monkeypatch.setattr("packtune.model.hybrid.varlen_attention", lambda q, k, v, _: q + k.sum() + v.sum())
+    spec = spec_from_config({**HYBRID, "hybrid_override_pattern": pattern})
+    model, lengths = empty_decoder(spec, torch.float32).to_empty(device="cpu"), [2 * SCAN_CHUNK - 9, 9]
+    init_weights(model, 0)
+    step = pack_step(batch_of(random_samples(lengths)), BatchConfig(pack_tokens=512), scheduling_cost(spec))
+    with FlopCounterMode(display=False) as counter:
+        model(step.packs[0]).backward()
+    attention = 12 * sum(n * n / 2 for n in lengths) * spec.heads * spec.head_size
+    summed_decays = 4 * sum(lengths) * SCAN_CHUNK * spec.mamba.heads
+    assert step_flops(spec, step) == counter.get_total_flops() + attention - summed_decays
+    assert spec.parameters == sum(weight.numel() for weight in model.parameters() if weight.ndim == 2)
+
+
+def test_random_weights_start_as_mambas_do():
+    spec = spec_from_config({**HYBRID, "mamba_num_heads": 256, "time_step_floor": 0.002})
+    model = empty_decoder(spec, torch.float32).to_empty(device="cpu")
+    init_weights(model, 0)
+    mixer = model.model.layers[0].mixer
+    rates, dt_bias, skips = mixer.dynamics()
+    for values, least, most in (
+        (-rates, 1, 16),
+        (softplus(dt_bias).log(), math.log(0.002), math.log(0.1)),
+        (mixer.conv1d.weight, -0.5, 0.5),
+        (mixer.out_proj.weight * math.sqrt(spec.mamba.size * spec.layers), -1, 1),
+    ):
+        assert [each.item() for each in values.aminmax()] == pytest.approx(
+            [least, most], abs=(most - least) / 30
+        )
+    assert skips.eq(1).all() and mixer.norm.weight.eq(1).all()
+
+
+@pytest.mark.parametrize("prefix", ["backbone.", "model."])
+def test_either_prefix_is_read_and_nvidias_names_are_written(tmp_path, folder, prefix):
+    base = shutil.copytree(folder, tmp_path / "base")
+    tensors = {name: value.bfloat16() for name, value in load_file(base / "model.safetensors").items()}
+    save_file({n.replace("backbone.", prefix): v for n, v in tensors.items()}, base / "model.safetensors")
+    model = load_model(str(base))
+    save_model(weight_shapes(model.spec), model.get_parameter, str(base), tmp_path / "out", [2])
+    torch.testing.assert_close(load_file(tmp_path / "out/model.safetensors"), tensors, atol=0, rtol=0)
+    assert {"backbone.embeddings.weight", "backbone.layers.0.mixer.A_log"} < tensors.keys()
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        {"hybrid_override_pattern": "ME*"},
+        {"hybrid_override_pattern": ""},
+        {"layers_block_type": ["mamba", "moe"]},
+        {"mlp_hidden_act": "silu"},
+        {"mamba_hidden_act": "gelu"},
+        {"attention_bias": True},
+        {"attention_head_dim": 64},
+        {"tie_word_embeddings": True},
+        {"hidden_dropout": 0.1},
+        {"sliding_window": 8},
+        {"num_nextn_predict_layers": 1},
+        {"n_groups": 3},
+    ],
+)
+def test_what_is_not_held_against_transformers_is_refused_by_name(edit):
+    with pytest.raises(UserError, match=next(iter(edit))):
+        spec_from_config({**HYBRID, **edit})
+
+
+def test_compiled_layers_give_the_same_update_and_no_pack_compiles_them_again(folder, model, monkeypatch):
+    # This backend traces as the default one does, and spares the C++ compiler.
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    torch.compiler.reset()
+    compiled = load_model(folder)
+    compile_layers(compiled)
+    update(compiled, [pack(random_samples([20, 30]))])
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for lengths in ([32], [5, 9, 300], [4] * 64, [128, 64]):
+            packs = [pack(random_samples(lengths)), pack([sample([1, 2])]), filler()]
+            assert_same(update(compiled, packs), update(model, packs))
+    torch.compiler.reset()
