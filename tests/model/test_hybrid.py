@@ -82,6 +82,14 @@ def test_logits_loss_and_gradients_match_transformers_on_one_document_at_a_time(
         assert_same(update(model, [packed]), expected)
 
 
+def chunks(values):
+    return values.unflatten(0, (-1, SCAN_CHUNK))
+
+
+def in_chunks(x, dt, rates, *others):
+    return scan(chunks(x), chunks(dt), rates, *map(chunks, others)).flatten(0, 1)
+
+
 def token_by_token(x, dt, rates, writes, reads, positions):
     writes, reads = (each.repeat_interleave(x.shape[1] // each.shape[1], dim=1) for each in (writes, reads))
     outputs = []
@@ -109,18 +117,20 @@ def test_the_scan_and_its_gradients_are_those_of_a_loop_over_tokens(lengths, gro
         return output, *torch.autograd.grad(output, inputs, upstream.to(dtype))
 
     exact = results(token_by_token, torch.float64)
-    for found, expected in zip(results(scan, torch.float32), exact, strict=True):
+    for found, expected in zip(results(in_chunks, torch.float32), exact, strict=True):
         assert (found - expected).norm() <= 1e-3 + 1e-4 * expected.norm()
 
 
 @given(lengths=LENGTHS, width=st.integers(1, 5))
 def test_the_convolution_is_torchs_on_each_document(lengths, width):
+    lengths = [*lengths, SCAN_CHUNK - sum(lengths) % SCAN_CHUNK]
     random = torch.Generator().manual_seed(0)
     x, weight = torch.randn(sum(lengths), 3, generator=random), torch.randn(3, width, generator=random)
     alone = [
         conv1d(one.T, weight[:, None], padding=width - 1, groups=3).T[: len(one)] for one in x.split(lengths)
     ]
-    assert_same(convolve(x, weight, torch.cat([torch.arange(n) for n in lengths])), torch.cat(alone))
+    positions = torch.cat([torch.arange(n) for n in lengths])
+    assert_same(convolve(chunks(x), weight.T, None, chunks(positions)), chunks(torch.cat(alone)))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -1,5 +1,6 @@
 """Nemotron-H's layers: a norm, then Mamba-2, attention without positions, or a squared-ReLU MLP."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -23,8 +24,9 @@ class Dynamics(nn.Module):
         super().__init__()
         self.A_log, self.dt_bias, self.D = (nn.Parameter(torch.empty(heads)) for _ in range(3))
 
-    def forward(self) -> Tensor:
-        return torch.stack([-self.A_log.float().exp(), self.dt_bias, self.D])
+    def forward(self) -> tuple[Tensor, ...]:
+        """Copies, since sharding frees the weights themselves on return."""
+        return -self.A_log.float().exp(), self.dt_bias.clone(), self.D.clone()
 
 
 class _Layer(nn.Module):
@@ -51,21 +53,28 @@ class MambaLayer(_Layer):
         starts = bounds[:-1].repeat_interleave(bounds.diff(), output_size=tokens)
         # Whole chunks, and at least two: the compiler makes a special case of any size of 1.
         spare = max(-tokens % SCAN_CHUNK, 2 * SCAN_CHUNK - tokens)
-        positions = pad(torch.arange(tokens, device=x.device) - starts, (0, spare))
-        mixed = self.start(pad(x, (0, 0, 0, spare)), positions, self.mixer.dynamics())
+        positions = pad(torch.arange(tokens, device=x.device) - starts, (0, spare)).view(-1, SCAN_CHUNK)
+        chunks = pad(x, (0, 0, 0, spare)).unflatten(0, positions.shape)
+        # Laid out here, since the compiler would skip the copy and then read the channels one by one.
+        taps = self.mixer.conv1d.weight[:, 0].to(x.dtype).T.contiguous().float().unbind()
+        mixed = self.start(chunks, positions, taps, self.mixer.dynamics())
         return self.finish(*((x, mixed[:tokens]) if rows is None else (x[rows], mixed[rows])))
 
-    def start(self, x: Tensor, positions: Tensor, dynamics: Tensor) -> Tensor:
+    def start(
+        self, x: Tensor, positions: Tensor, taps: Sequence[Tensor], dynamics: Sequence[Tensor]
+    ) -> Tensor:
+        assert x.shape[1] == positions.shape[1] == SCAN_CHUNK  # The compiler then takes it for a constant.
         spec, conv, (rates, dt_bias, skips) = self.spec, self.mixer.conv1d, dynamics
-        gate, inputs, dt = self.mixer.in_proj(self.norm(x)).split([spec.size, spec.channels, spec.heads], 1)
-        inputs = convolve(inputs, conv.weight[:, 0].to(x.dtype), positions)
-        inputs = silu(inputs if conv.bias is None else inputs + conv.bias.to(x.dtype)).to(x.dtype)
-        values = inputs[:, : spec.size].unflatten(1, (spec.heads, -1))
-        writes, reads = inputs[:, spec.size :].unflatten(1, (2, spec.groups, -1)).unbind(1)
+        projected = self.mixer.in_proj(self.norm(x).flatten(0, 1)).unflatten(0, positions.shape)
+        gate, inputs, dt = projected.split([spec.size, spec.channels, spec.heads], -1)
+        inputs = silu(convolve(inputs, taps, conv.bias, positions)).to(x.dtype)
+        values, writes, reads = inputs.split([spec.size, *[spec.groups * spec.state_size] * 2], -1)
+        values = values.unflatten(-1, (spec.heads, -1))
+        writes, reads = writes.unflatten(-1, (spec.groups, -1)), reads.unflatten(-1, (spec.groups, -1))
         dt = softplus(dt + dt_bias).clamp(*spec.dt_limits)
         scanned = scan(values, dt, rates, writes, reads, positions).addcmul(values, skips[:, None])
-        mixed: Tensor = self.mixer.norm(scanned.flatten(1) * silu(gate.float()))
-        return mixed.to(x.dtype)
+        mixed: Tensor = self.mixer.norm(scanned.flatten(2) * silu(gate.float()))
+        return mixed.to(x.dtype).flatten(0, 1)
 
     def finish(self, x: Tensor, mixed: Tensor) -> Tensor:
         return x.add(self.mixer.out_proj(mixed))
