@@ -41,10 +41,10 @@ def main(cfg: Config) -> None:
     check_loggers(cfg.log)
     with join_world(cfg.parallel.replicas) as world:
         spec = read_spec(cfg.model.path)
-        tokenizer = load_tokenizer(cfg.tokenizer)
+        tokenizer = load_tokenizer(cfg.tokenizer, cfg.model.path)
         spec = fit_vocabulary(spec, tokenizer)
         check_device(cfg.train, spec, world.device)
-        cfg.data.max_length = cfg.data.max_length or spec.context_length
+        cfg.data.max_length = cfg.max_length_for(spec.context_length)
         cfg.output_dir = cfg.output_dir or default_output_dir(cfg, __file__)
 
         stages: list[Stage] = [
@@ -52,7 +52,7 @@ def main(cfg: Config) -> None:
             partial(limit_length, max_length=cfg.data.max_length, truncate=cfg.data.truncate),
             filter_empty_labels,
         ]
-        data, eval_data = load_data(cfg.data, stages, cfg.train.seed, quiet=not world.is_main)
+        data, eval_data = load_data(cfg.data, stages, cfg.train.seed, not world.is_main, spec.vocab_size)
         require_known_tokens(spec, [data, eval_data])
 
         steps = cfg.train.steps or count_steps(data, cfg.batch, cfg.train.epochs)

@@ -58,8 +58,10 @@ def test_the_quickstart_runs_from_a_wheel(checkout, home, tiny_model, tmp_path):
     assert lines[-1]["eval_loss"] < lines[0]["initial_eval_loss"]
     assert (output / "model/config.json").is_file()
     assert str(tmp_path / "env") in (output / "config.yaml").read_text()
-    assert not list((tmp_path / "env").rglob("index-cache"))
     assert "--tokenizer" in succeeds(run(packtune, "inspect", "--help"))
+    pretrain = ["pretrain", "--config", "pretrain_tiny", "train.steps=1", "data.split=999,1"]
+    assert "Held-out loss" in succeeds(run(packtune, "run", *pretrain, env={"HF_HUB_OFFLINE": "1"}))
+    assert not list((tmp_path / "env").rglob("index-cache"))
 
 
 def test_a_copied_and_edited_recipe_runs_on_two_ranks_from_a_git_url(checkout, home, tiny_model, tmp_path):

@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from packtune.config import Config
+from packtune.config import Config, PretrainConfig
 from packtune.config_file import load_shipped_config
-from packtune.data.blend import take_rows
+from packtune.data.blend import LARGE, take_rows
 from packtune.data.dataset import Dataset
 from packtune.data.ledger import Ledger, find_faults
 from packtune.data.load import open_ledgers
@@ -37,13 +37,18 @@ MARKS = "[[", "]]"
 def main() -> None:
     args = parse_arguments()
     cfg = make_config(args)
-    tokenizer = load_tokenizer(cfg.tokenizer)
+    tokenizer = load_tokenizer(cfg.tokenizer, cfg.model.path)
     context, vocab_size = model_limits(cfg.model.path)
-    cfg.data.max_length = cfg.data.max_length or context
-    train, *evaluation = ledgers = open_ledgers(cfg.data, standard_stages(cfg.data, tokenizer))
+    cfg.data.max_length = cfg.max_length_for(context)
+    stages = standard_stages(cfg.data, tokenizer, isinstance(cfg, PretrainConfig))
+    known = tokenizer.rows_needed(vocab_size or tokenizer.vocab_size)
+    train, *evaluation = ledgers = open_ledgers(cfg.data, stages, known)
 
     if args.json:
         extra = {"eval": as_json(evaluation[0], args.show)} if evaluation else {}
+        if cfg.data.split:
+            trained = sum(account.trained for account in train.accounts)
+            extra["split"] = {"train": trained, "eval": train.held_out, "test": train.test}
         print(json.dumps(as_json(train, args.show) | extra))
     else:
         for ledger in ledgers:
@@ -57,7 +62,7 @@ def main() -> None:
         plot(train.total, cfg.data.max_length, args.plot)
     faults = [f"{ledger.setting}: {fault}" for ledger in ledgers for fault in find_faults(ledger, cfg.data)]
     largest = max(account.rows.max_token_id for ledger in ledgers for account in ledger.accounts)
-    if vocab_size and largest >= tokenizer.rows_needed(vocab_size):
+    if vocab_size and largest >= known:
         faults.append(f"The model knows {vocab_size} tokens, not token id {largest}. Use its own tokenizer.")
     if faults:
         sys.stdout.flush()
@@ -162,7 +167,7 @@ def print_padding(ledger: Ledger, batch_size: int) -> None:
     data = Dataset([account.rows for account in ledger.accounts])
     if not len(data):
         return
-    rows = take_rows(len(data), 0, min(len(data), PADDING_ROWS), seed=(0,))
+    rows = take_rows(len(data), 0, min(len(data), PADDING_ROWS), seed=(0,), large=len(data) > LARGE)
     tokens = slots = 0
     for batch in np.split(rows, range(batch_size, len(rows), batch_size)):
         lengths = [len(sample.input_ids) for row in batch for sample in data[row].samples]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from packtune.config import Config, ConfigWithLora
+from packtune.config import Config, ConfigWithLora, PretrainConfig
 from packtune.config_file import read_tool_arguments
 from packtune.data.dataset import Dataset
 from packtune.data.load import load_data
@@ -107,10 +107,11 @@ def measure_gaps(result: Result, reference: Result) -> Gaps:
 
 def verify(cfg: Config) -> bool:
     world = World(local_device())
-    tokenizer = load_tokenizer(cfg.tokenizer)
+    tokenizer = load_tokenizer(cfg.tokenizer, cfg.model.path)
     spec = fit_vocabulary(read_spec(cfg.model.path), tokenizer)
-    cfg.data.max_length = cfg.data.max_length or spec.context_length
-    data, _ = load_data(cfg.data, standard_stages(cfg.data, tokenizer), cfg.train.seed)
+    cfg.data.max_length = cfg.max_length_for(spec.context_length)
+    stages = standard_stages(cfg.data, tokenizer, isinstance(cfg, PretrainConfig))
+    data, _ = load_data(cfg.data, stages, cfg.train.seed, vocab_size=spec.vocab_size)
     require_known_tokens(spec, [data])
     cfg.batch.packing, cfg.train.float8 = True, False  # float8's noise would hide a fault
     check_device(cfg.train, spec, world.device)

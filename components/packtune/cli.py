@@ -20,7 +20,7 @@ TOOLS = {
 HELP = """\
 usage: packtune COMMAND ...
 
-Fine-tune language models on packed, padding-free batches.
+Fine-tune and pretrain language models on packed, padding-free batches.
 
 commands:
   run RECIPE --config CONFIG [--nproc N] [key=value ...]   train, or resume
@@ -72,18 +72,21 @@ def run(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     source = recipe.read_text(errors="replace")
     if recipe.suffix != ".py" or "run_recipe" not in source:
         raise UserError(f"{recipe} is not a recipe, which is a Python file that ends by calling run_recipe.")
-    if has_stock_config(source):  # then mistakes need not wait for the recipe to import torch
-        from packtune.config import Config
+    if schema := stock_config(source):  # then mistakes need not wait for the recipe to import torch
+        from packtune import config
         from packtune.config_file import load_config
 
-        load_config(Config, args.config, args.overrides)
+        load_config(getattr(config, schema), args.config, args.overrides)
     flags = [f"--nproc={args.nproc}", *([] if args.config is None else [f"--config={args.config}"])]
     run_file(recipe, [*flags, *["--validate"] * args.validate, *args.overrides])
 
 
-def has_stock_config(source: str) -> bool:
-    imported = re.search(r"^from packtune\.config import Config$", source, re.MULTILINE)
-    return bool(imported) and "run_recipe(main, Config)" in source and "class Config" not in source
+def stock_config(source: str) -> str | None:
+    """The name of the recipe's config class, if that is one of packtune's."""
+    for name in re.findall(r"^from packtune\.config import (\w+)$", source, re.MULTILINE):
+        if f"run_recipe(main, {name})" in source and f"class {name}" not in source:
+            return str(name)
+    return None
 
 
 def run_file(file: Path, argv: list[str]) -> None:

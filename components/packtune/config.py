@@ -1,12 +1,15 @@
 """The whole tree of a run's settings. Each section stands beside the code that reads it."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from packtune.data.config import DataConfig, TokenizerConfig
 from packtune.errors import UserError
 from packtune.model.config import LoraConfig, ModelConfig
 from packtune.packing.config import BatchConfig
 from packtune.training.config import CheckpointConfig, LogConfig, OptimizerConfig, ParallelConfig, TrainConfig
+
+PRETRAIN_LENGTH = 2048
 
 
 @dataclass
@@ -24,6 +27,24 @@ class Config:
 
     def __post_init__(self) -> None:
         self.tokenizer.path = self.tokenizer.path or self.model.path
+
+    def max_length_for(self, context: int | None) -> int | None:
+        """`data.max_length`, or its default for a model with this context."""
+        return self.data.max_length or context
+
+
+@dataclass
+class PretrainConfig(Config):
+    # A hundredth of a large corpus would take hours to evaluate on.
+    data: DataConfig = field(default_factory=lambda: DataConfig(eval_tokens=1_000_000))
+    batch: BatchConfig = field(default_factory=lambda: BatchConfig(tokens=65_536))
+    optimizer: OptimizerConfig = field(
+        default_factory=lambda: OptimizerConfig(lr=3e-4, betas=[0.9, 0.95], weight_decay=0.1)
+    )
+    recipe: Literal["pretrain"] = "pretrain"  # tells the tools, which name no recipe, to take these defaults
+
+    def max_length_for(self, context: int | None) -> int:
+        return self.data.max_length or min(context or PRETRAIN_LENGTH, PRETRAIN_LENGTH)
 
 
 @dataclass

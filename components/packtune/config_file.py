@@ -13,9 +13,9 @@ from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin, get
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from packtune.config import Config, ConfigWithLora
+from packtune.config import Config, ConfigWithLora, PretrainConfig
 from packtune.config_text import dump_yaml, parse_override, read_yaml
-from packtune.data.config import Source
+from packtune.data.config import source_class
 from packtune.errors import UserError
 from packtune.shipped import did_you_mean, find_file, shipped_data
 
@@ -23,14 +23,15 @@ C = TypeVar("C")
 Setting = tuple[str, Any]  # a dotted key and its value
 
 SOURCE_KEYS = ("data.train", "data.eval")
-# Two ways to say one thing. Setting the first unsets the second, unless the same layer gives both.
-REPLACES = {
-    "batch.size": ("batch.tokens", None),
-    "batch.tokens": ("batch.size", None),
-    "data.eval": ("data.eval_share", 0.0),
-    "data.eval_share": ("data.eval", None),
-    "train.epochs": ("train.steps", None),
+# Ways to say one thing. Setting a key unsets the others, unless the same layer gives them too.
+HELD_OUT = {"data.eval": None, "data.eval_share": 0.0, "data.split": None}
+REPLACES: dict[str, dict[str, Any]] = {
+    "batch.size": {"batch.tokens": None},
+    "batch.tokens": {"batch.size": None},
+    "train.epochs": {"train.steps": None},
+    **dict.fromkeys(HELD_OUT, HELD_OUT),
 }
+OWN_KEYS = {"lora": "lora_sft", "recipe": "pretrain"}  # what only one recipe takes
 TYPE_NAMES = {
     int: "a whole number",
     float: "a number",
@@ -58,14 +59,21 @@ def load_config(schema: type[C], config: str | None, overrides: Sequence[str] = 
         raise UserError(f"Not set: {', '.join(required)}. Add to the config, or to the command: {example}")
     for key in types.keys() & SOURCE_KEYS:
         update(cfg, key, typed_sources(plain_value(cfg, key), key))
+    for key in types.keys() & {"model.path", "tokenizer.path"}:
+        update(cfg, key, map_text(shipped_data, plain_value(cfg, key)))
     return cast(C, OmegaConf.to_object(cfg))
 
 
 def load_shipped_config(config: str | None, overrides: Sequence[str] = ()) -> Config:
-    """For tools, which name no recipe: lora_sft's settings if a `lora` key is given, else full_sft's."""
+    """For tools, which name no recipe: the settings of the one whose own key is given, else full_sft's."""
     keys = [key for key, _ in read_yaml(find_file(config, "config"))] if config is not None else []
-    is_lora = any(re.match(r"lora\b", str(key)) for key in (*keys, *overrides))
-    return load_config(ConfigWithLora if is_lora else Config, config, overrides)
+    given = {first_word(key) for key in (*keys, *overrides)}
+    schema = PretrainConfig if "recipe" in given else ConfigWithLora if "lora" in given else Config
+    return load_config(schema, config, overrides)
+
+
+def first_word(key: object) -> str:
+    return re.split(r"\W", str(key))[0]
 
 
 def read_tool_arguments(tool: str, description: str | None) -> Config:
@@ -102,8 +110,8 @@ def flatten(settings: Iterable[Setting], types: dict[str, Any], origin: str) -> 
             yield key, value
         elif "\xa0" in f"{key}{value if isinstance(value, str) else ''}":  # as pasted from a web page
             raise UserError(f"{origin}{key!r} has a non-breaking space in or after it. Type a plain space.")
-        elif re.match(r"lora\b", str(key)) and "lora.rank" not in types and not section:
-            raise UserError(f"{origin}{key} is not a setting of this recipe. Run lora_sft, or remove it.")
+        elif (recipe := OWN_KEYS.get(first_word(key))) and first_word(key) not in map(first_word, types):
+            raise UserError(f"{origin}{key} is not a setting of this recipe. Run {recipe}, or remove it.")
         elif not section:
             raise UserError(f"{origin}{key} is not a setting. Did you mean {nearest_key(str(key), types)}?")
         elif isinstance(value, dict):
@@ -148,9 +156,10 @@ def apply_layer(cfg: DictConfig, types: dict[str, Any], layer: list[Setting]) ->
         if key != parent and parent in SOURCE_KEYS and isinstance(path := plain_value(cfg, parent), str):
             update(cfg, parent, {"path": path})  # for data.train=FILE data.train.system_prompt=TEXT
         assign(cfg, key, value, types[parent], label=key)
-    for key, (other, unset) in REPLACES.items():
-        if key in given and other not in given and plain_value(cfg, key) and plain_value(cfg, other):
-            update(cfg, other, unset)
+    for key in given & REPLACES.keys():
+        for other, unset in REPLACES[key].items():
+            if other not in given and plain_value(cfg, key) and plain_value(cfg, other):
+                update(cfg, other, unset)
 
 
 def assign(cfg: DictConfig, key: str, value: Any, hint: Any, label: str) -> None:
@@ -184,7 +193,8 @@ def typed_sources(value: Any, key: str) -> Any:
         return [typed_sources(entry, key) for entry in value]
     if not isinstance(value, dict):
         return shipped_data(value) if isinstance(value, str) else value
-    source, types, typed = OmegaConf.structured(Source), key_types(Source), dict(value)
+    kind = source_class(value)
+    source, types, typed = OmegaConf.structured(kind), key_types(kind), dict(value)
     for name in types.keys() & value.keys():
         assign(source, name, value[name], types[name], label=f"{key}: {name}")
         typed[name] = shipped_data(source.path) if name == "path" else plain_value(source, name)

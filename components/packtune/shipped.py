@@ -1,6 +1,7 @@
 """Find the recipes, configs and tools that ship as plain files."""
 
 import difflib
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -33,8 +34,8 @@ def find_file(name: str, kind: str) -> Path:
 
 
 def shipped_data(path: str) -> str:
-    """`path`, or the shipped file if it is `configs/NAME` and absent, so a copied config works anywhere."""
-    is_shipped = path.startswith("configs/") and not Path(path).exists() and (ROOT / path).is_file()
+    """`path`, or the shipped one if it is `configs/NAME` and absent, so a copied config works anywhere."""
+    is_shipped = re.match("configs/.", path) and not Path(path).exists() and (ROOT / path).exists()
     return str(ROOT / path) if is_shipped else path
 
 

@@ -5,8 +5,11 @@ from typing import Any
 
 from packtune.config import Config
 from packtune.data.columns import column_map
+from packtune.data.config import MockSource
+from packtune.data.mock import mock_lengths
 from packtune.data.read import find_files
-from packtune.data.tokenizer import load_tokenizer
+from packtune.data.sources import megatron_pairs
+from packtune.data.tokenizer import NoTokenizer, load_tokenizer
 from packtune.errors import UserError
 from packtune.hub import is_hub_id
 from packtune.model.spec import read_spec
@@ -26,10 +29,13 @@ def validate(cfg: Any, ranks: int) -> str:
     sources = [*cfg.data.train_sources(), *cfg.data.eval_sources()]
     remote = {source.path for source in sources if source.path.startswith("hf://")}
     remote |= {path for path in (cfg.model.path, cfg.tokenizer.path) if path and is_hub_id(path)}
+    texts = []
     for source in sources:
         column_map(source)
-        if source.path not in remote:
-            find_files(source.path)
+        if isinstance(source, MockSource):
+            mock_lengths(source)
+        elif source.path not in remote and not megatron_pairs(find_files(source.path)):
+            texts.append(source.path)
     template = cfg.tokenizer.chat_template
     if template and template != "chatml" and not Path(template).expanduser().is_file():
         raise UserError(
@@ -41,8 +47,9 @@ def validate(cfg: Any, ranks: int) -> str:
             from packtune.model.float8 import check_float8  # It imports torch.
 
             check_float8(spec)
+    notes = [f"Not looked up on the hub: {', '.join(sorted(remote))}."] if remote else []
     if cfg.tokenizer.path not in remote:
-        load_tokenizer(cfg.tokenizer)
-    return "The config is valid." + (
-        f" Not looked up on the hub: {', '.join(sorted(remote))}." if remote else ""
-    )
+        tokenizer = load_tokenizer(cfg.tokenizer, cfg.model.path)
+        if texts and isinstance(tokenizer, NoTokenizer):
+            notes.append(f"{cfg.model.path} has no tokenizer, so {texts[0]} must hold ready input_ids.")
+    return " ".join(["The config is valid.", *notes])

@@ -13,7 +13,7 @@ import pytest
 import tiny
 from tokenizers import Tokenizer
 
-from packtune.data import cache, stages, store
+from packtune.data import cache, sources, stages
 from packtune.data.config import DataConfig, TokenizerConfig
 from packtune.data.load import load_data, open_ledgers
 from packtune.data.stages import standard_stages
@@ -47,8 +47,8 @@ def load(tiny_model):
 @pytest.fixture
 def reads(monkeypatch):
     """The names of the files that were parsed."""
-    names, read_rows = [], cache.read_rows
-    monkeypatch.setattr(cache, "read_rows", lambda file, *s: names.append(file.name) or read_rows(file, *s))
+    names, read_rows = [], sources.read_rows
+    monkeypatch.setattr(sources, "read_rows", lambda file, *s: names.append(file.name) or read_rows(file, *s))
     return names
 
 
@@ -276,10 +276,10 @@ def test_a_damaged_entry_is_rebuilt(load, reads, part):
 
 
 def test_a_large_part_is_hashed_again_only_once_it_has_been_touched(load, reads, monkeypatch):
-    monkeypatch.setattr(store, "ALWAYS_HASHED", -1)
+    monkeypatch.setattr(cache, "ALWAYS_HASHED", -1)
     fingerprint = load(write("a.jsonl", [GOOD, EMPTY]))[0].fingerprint
-    hashed, hash_file = [], store.hash_file
-    monkeypatch.setattr(store, "hash_file", lambda file: hashed.append(file.name) or hash_file(file))
+    hashed, hash_file = [], cache.hash_file
+    monkeypatch.setattr(cache, "hash_file", lambda file: hashed.append(file.name) or hash_file(file))
     load("a.jsonl")
     assert not hashed
 

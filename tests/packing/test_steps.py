@@ -24,6 +24,9 @@ class Shuffled(list):
     def order(self, epoch):
         return np.random.default_rng(epoch).permutation(len(self))
 
+    def order_in_blocks(self, epoch, first):
+        return (self.order(epoch)[start : start + 4] for start in range(first, len(self), 4))
+
 
 def lines(batches):
     return [[row.location.line for row in batch.rows] for batch in batches]

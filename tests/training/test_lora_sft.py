@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import pytest
@@ -192,9 +193,11 @@ def test_settings_that_cannot_work_are_refused_by_name(settings, setting):
 
 @pytest.mark.parametrize(
     ("start", "end"),
-    [("    check_loggers(", " tokens = "), ("world.barrier()", "meter = "), ("saver = ", "if __name__")],
+    [("    check_loggers(", "identity = "), ("world.barrier()", "meter = "), ("saver = ", "if __name__")],
 )
-def test_both_recipes_have_the_same_stages_stream_and_loop(start, end):
-    full, lora = ((ROOT / "recipes" / f"{name}_sft.py").read_text() for name in ("full", "lora"))
-    ours, theirs = (text[text.index(start) : text.index(end)] for text in (full, lora))
-    assert ours and ours == theirs
+def test_all_recipes_have_the_same_stages_stream_and_loop(start, end):
+    texts = [
+        re.sub(r".*partial\(split_ready_ids.*\n", "", file.read_text()) for file in ROOT.glob("recipes/*.py")
+    ]
+    parts = {text[text.index(start) : text.index(end)] for text in texts}
+    assert len(texts) == 3 and len(parts) == 1 and all(parts)

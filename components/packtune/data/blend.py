@@ -10,20 +10,51 @@ from numpy.typing import NDArray
 Ids = NDArray[np.int64]
 
 SHUFFLE_BLOCK = 4096  # a small source is shuffled for many passes at once, about this many rows in all
+LARGE = 1 << 22  # The order of more rows than this is never held whole.
 
 
-def take_rows(size: int, start: int, stop: int, seed: Sequence[int] | None) -> Ids:
-    """Draws `start` to `stop` from endless passes over `size` rows, each shuffled anew if there is a seed."""
+def take_rows(size: int, start: int, stop: int, seed: Sequence[int] | None, large: bool = False) -> Ids:
+    """Draws `start` to `stop` from endless passes over `size` rows, each shuffled anew if there is a seed.
+
+    A `large` shuffle is another order, which costs only as much as the draws that are asked for.
+    """
     if seed is None or start == stop:
         return np.arange(start, stop) % size
     passes = max(1, SHUFFLE_BLOCK // size)
-    first, skip = divmod(start, passes * size)
-    blocks: list[Ids] = []
-    for block in range(first, (stop - 1) // (passes * size) + 1):
+    span, blocks = passes * size, []
+    for block in range(start // span, (stop - 1) // span + 1):
+        low, high = max(start - block * span, 0), min(stop - block * span, span)
         # numpy keeps the raw bits the same from version to version, but not its shuffles.
-        bits = np.random.PCG64([*(part % 2**64 for part in seed), block]).random_raw(passes * size)
-        blocks.append(bits.reshape(passes, size).argsort(axis=1).ravel())
-    return np.concatenate(blocks)[skip : skip + stop - start]
+        bits = np.random.PCG64([*(part % 2**64 for part in seed), block])
+        if large and size > SHUFFLE_BLOCK:
+            blocks.append(_permute(np.arange(low, high), size, bits))
+        else:
+            blocks.append(bits.random_raw(span).reshape(passes, size).argsort(axis=1).ravel()[low:high])
+    return np.concatenate(blocks)
+
+
+def _permute(places: Ids, size: int, bits: np.random.PCG64) -> Ids:
+    """Where a random permutation of `size` rows sends `places`, by a Feistel network of random tables.
+
+    The rows lie in a grid. Twice over, each column is rotated, then each line is scrambled within itself.
+    """
+    shift = size.bit_length() // 2
+    width, height = 1 << shift, ((size - 1) >> shift) + 1
+    scrambles = (bits.random_raw((2, height)) % width).astype(np.int64)
+    rotations = (bits.random_raw((2, width)) % height).astype(np.int64)
+    wrapped = np.tile(np.arange(height), 2)  # quicker than a remainder
+
+    def move(cells: Ids) -> Ids:
+        line, column = cells >> shift, cells & (width - 1)
+        for scramble, rotation in zip(scrambles, rotations, strict=True):
+            line = wrapped[line + rotation[column]]
+            column ^= scramble[line]
+        return line << shift | column
+
+    rows = move(places)
+    while len(outside := np.flatnonzero(rows >= size)):  # The last line is not full.
+        rows[outside] = move(rows[outside])
+    return rows
 
 
 class _Group(NamedTuple):
@@ -70,8 +101,14 @@ def blend(weights: Sequence[float], start: int, stop: int, take: Callable[[int, 
 
 def count_draws(weights: Sequence[float], draws: int) -> list[int]:
     """How many of the first `draws` draws of the blend each source gets."""
-    sources = blend(weights, 0, draws, lambda source, start, stop: np.full(stop - start, source))
-    return [int(count) for count in np.bincount(sources, minlength=len(weights))]
+    counts, pending = [0] * len(weights), [(_pair_up(weights), draws)]
+    for group, drawn in pending:
+        if group.pair:
+            light = _share(np.array([drawn]), group.pair[0], group).item()
+            pending += zip(group.pair, (light, drawn - light), strict=True)
+        else:
+            counts[group.source] = drawn
+    return counts
 
 
 def count_held_out(sizes: Sequence[int], share: float, weighted: bool) -> list[int]:
@@ -86,8 +123,16 @@ def count_held_out(sizes: Sequence[int], share: float, weighted: bool) -> list[i
     return [int(count) for count in np.diff(reached, prepend=0)]
 
 
+def count_split(size: int, split: Sequence[float]) -> tuple[int, int]:
+    """How many of `size` rows are for evaluation and for testing, rounded as Megatron rounds them."""
+    train, evaluation = (part / sum(split) for part in split[:2])
+    first, last = round(train * size), round((train + evaluation) * size)
+    return last - first, size - last
+
+
 def hold_out(size: int, count: int) -> tuple[Ids, Ids]:
     """The rows to train on and the rows held out. The run's seed has no say, so that runs compare."""
-    held = np.zeros(size, dtype=bool)
-    held[take_rows(size, 0, count, seed=())] = True
-    return np.flatnonzero(~held), np.flatnonzero(held)
+    held = np.sort(take_rows(size, 0, count, seed=(), large=size > LARGE))
+    return np.delete(
+        np.arange(size, dtype=np.min_scalar_type(size) if size > LARGE else np.int64), held
+    ), held

@@ -1,91 +1,107 @@
-"""Find a source's token store under the hash of its description, or build it once."""
+"""Find a folder under the hash of its description, or build it once."""
 
 import errno
 import json
 import os
-import re
 import shutil
 import sys
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
-from tqdm import tqdm
 
-from packtune.data.config import Source
-from packtune.data.describe import hash_data_package, hash_file, hash_value
-from packtune.data.read import find_files, read_rows
-from packtune.data.rows import Row, Stage
-from packtune.data.stages import chunk_rows, run_stages
-from packtune.data.store import FORMAT, TokenStore, open_store, stamp, write_store
+from packtune.data.describe import ALWAYS_HASHED, hash_data_package, hash_file, hash_value
+from packtune.data.store import FORMAT, Summary
 from packtune.errors import UserError
 from packtune.shipped import ROOT
 
-ENTRY = re.compile(r"packtune-[0-9a-f]{32}")
+Entry = tuple[Path, Summary]
 
 
-def data_files(source: Source) -> list[Path]:
-    """The files of a source. A `data.cache_dir` may lie among them, and is not data."""
-    return [file for file in find_files(source.path) if not ENTRY.search(str(file))]
+class Cache:
+    """The entries for the `files` that a source's `path` stands for."""
+
+    def __init__(self, path: str, files: Sequence[Path], cache_dir: str | None) -> None:
+        self.path, self.files, self.stamps = path, files, list(map(stamp, files))
+        self.searched, self.writable = _cache_folders(path, files, cache_dir)
+
+    def find(self, description: dict[str, Any]) -> Entry | None:
+        name = _name(description)
+        return next(filter(None, (_open(folder / name) for folder in self.searched)), None)
+
+    def get(self, description: dict[str, Any], write: Callable[[Path], Summary]) -> Entry:
+        """The entry that `write` makes in an empty folder. Of many callers, one builds it."""
+        if found := self.find(description):
+            return found
+        lock = _lock_first(self.writable, _name(description))
+        entry = Path(lock.lock_file).with_suffix("")
+        draft = entry.with_suffix(".draft")
+        try:
+            if found := _open(entry):  # built by whoever held the lock before
+                return found
+            shutil.rmtree(draft, ignore_errors=True)
+            draft.mkdir()
+            summary = _seal(draft, write(draft))
+            (draft / "description.json").write_text(json.dumps(_in_full(description), indent=2))
+            if list(map(stamp, self.files)) != self.stamps:
+                raise UserError(f"{self.path} changed while it was read. Start again when it is complete.")
+            shutil.rmtree(entry, ignore_errors=True)
+            return draft.rename(entry), summary
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise
+            raise _cannot_write(entry.parent, error) from error
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+            lock.release()
 
 
-def cached_store(
-    source: Source, stages: Sequence[Stage], described: list[dict[str, Any]], cache_dir: str | None
-) -> TokenStore:
-    """The rows of `source` after `stages`, which `described` describes. Of many callers, one builds them."""
-    files = data_files(source)
-    names = [str(file) for file in files]
-    stamps = list(map(stamp, files))
-    description = {
-        "format": FORMAT,
-        "code": hash_data_package(),
-        "files": [[file.name, _hash_data(file)] for file in files],
-        "options": {key: value for key, value in vars(source).items() if key not in ("path", "weight")},
-        "stages": described,
-    }
-    name = f"packtune-{hash_value(description)}"
-    searched, writable = _cache_folders(source, files, cache_dir)
-    for folder in searched:
-        if (store := open_store(folder / name, names)) is not None:
-            return store
+def stamp(file: Path) -> list[int]:
+    """Changes whenever the file is written to."""
+    status = file.stat()
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
-    lock = _lock_first(writable, name)
-    entry = Path(lock.lock_file).with_name(name)
-    draft = entry.with_suffix(".draft")
+
+def _in_full(description: dict[str, Any]) -> dict[str, Any]:
+    return {"format": FORMAT, "code": hash_data_package(), **description}
+
+
+def _name(description: dict[str, Any]) -> str:
+    return f"packtune-{hash_value(_in_full(description))}"
+
+
+def _seal(folder: Path, summary: Summary) -> Summary:
+    """Write summary.json, with each part's hash. A large part is hashed again only if its stamp changes."""
+    parts = sorted(folder.iterdir())
+    for part in parts:  # so that no stamp outlasts its content in a power cut
+        with part.open("rb") as stream:
+            os.fsync(stream.fileno())
+    summary["stamps"] = {part.name: stamp(part) for part in parts if part.stat().st_size > ALWAYS_HASHED}
+    summary["hashes"] = {part.name: hash_file(part) for part in parts}
+    sealed = {"hash": hash_value(json.dumps(summary)), "summary": summary}
+    (folder / "summary.json").write_text(json.dumps(sealed))
+    return summary
+
+
+def _open(folder: Path) -> Entry | None:
+    """The entry in `folder`, or None if it is missing or damaged."""
     try:
-        if (store := open_store(entry, names)) is not None:  # built by whoever held the lock before
-            return store
-        shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir()
-        (draft / "description.json").write_text(json.dumps(description, indent=2))
-        unread: set[str] = set()
-        chunks = chunk_rows(row for file in files for row in read_rows(file, source, unread))
-        summary = write_store(draft, run_stages(_with_progress(chunks, files), stages), names, unread)
-        if list(map(stamp, files)) != stamps:
-            raise UserError(f"{source.path} changed while it was read. Start again when it is complete.")
-        shutil.rmtree(entry, ignore_errors=True)
-        return TokenStore(draft.rename(entry), names, summary)
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise
-        raise _cannot_write(entry.parent, error) from error
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-        lock.release()
+        sealed = json.loads((folder / "summary.json").read_bytes())
+        summary = sealed["summary"]
+        if sealed["hash"] != hash_value(json.dumps(summary)):
+            return None
+        doubted = [name for name in summary["hashes"] if stamp(folder / name) != summary["stamps"].get(name)]
+        if any(hash_file(folder / name) != summary["hashes"][name] for name in doubted):
+            return None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+    return folder, summary
 
 
-def _hash_data(file: Path) -> str:
-    try:
-        return hash_file(file)
-    except OSError as error:
-        raise UserError(f"{file} cannot be read: {error.strerror}. Check its permissions.") from error
-
-
-def _cache_folders(source: Source, files: list[Path], cache_dir: str | None) -> tuple[list[Path], list[Path]]:
-    """The folders to search, and those to try for writing, best first."""
-    home = Path(os.path.commonpath([file.absolute().parent for file in files]))
+def _cache_folders(path: str, files: Sequence[Path], cache_dir: str | None) -> tuple[list[Path], list[Path]]:
+    """The folders to search, and those to try for writing, best first. No files count as shipped ones."""
+    home = Path(os.path.commonpath([file.absolute().parent for file in files] or [ROOT / "configs"]))
     beside = home / "index-cache"
     personal = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "packtune" / "index-cache"
     if cache_dir:
@@ -93,7 +109,7 @@ def _cache_folders(source: Source, files: list[Path], cache_dir: str | None) -> 
         return [chosen, beside, personal], [chosen]
     # Root could write into a folder that is marked read-only, but should not.
     read_only = not home.stat().st_mode & 0o222
-    if read_only or source.path.startswith("hf://") or home.resolve().is_relative_to(ROOT / "configs"):
+    if read_only or path.startswith("hf://") or home.resolve().is_relative_to(ROOT / "configs"):
         return [beside, personal], [personal]
     return [beside, personal], [beside, personal]
 
@@ -119,17 +135,3 @@ def _cannot_write(folder: Path, error: OSError) -> UserError:
     return UserError(
         f"Cannot write the cache in {folder}: {error.strerror}. Set data.cache_dir to another folder."
     )
-
-
-def _with_progress(chunks: Iterator[list[Row]], files: list[Path]) -> Iterator[list[Row]]:
-    # Only JSONL tells its number of rows without being parsed.
-    total = sum(map(_count_lines, files)) if all(file.suffix == ".jsonl" for file in files) else None
-    with tqdm(desc="Tokenizing", total=total, unit=" rows", delay=0.5, mininterval=0.5) as bar:
-        for chunk in chunks:
-            bar.update(len(chunk))
-            yield chunk
-
-
-def _count_lines(file: Path) -> int:
-    with file.open("rb") as stream:
-        return sum(block.count(b"\n") for block in iter(partial(stream.read, 1 << 20), b""))

@@ -3,12 +3,14 @@
 import difflib
 import math
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from datetime import datetime
+from pathlib import Path
 from typing import Any, Literal, get_args
 
-from packtune.errors import UserError
+from packtune.errors import UserError, require_positive
 
 TrainOn = Literal["assistant", "last_turn", "all"]
 SplitText = Literal["file", "line", "paragraph"]
@@ -40,11 +42,48 @@ class Source:
 
 
 @dataclass
+class MockSource(Source):
+    """Documents of random tokens. The keys are Megatron's, but for the last two."""
+
+    path: str = "mock"  # or, in file mode, a CSV file of lengths
+    mode: Literal["distribution", "file"] = "distribution"
+    type: Literal["lognormal"] = "lognormal"
+    min_seq_len: int = 16
+    max_seq_len: int = 4096
+    mean_seq_len: float = 600.0  # before the lengths are clipped
+    lognormal_sigma: float = 1.0
+    documents: int = 10_000
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        require_positive("mock", mean_seq_len=self.mean_seq_len, documents=self.documents)
+        if not 0 < self.min_seq_len <= self.max_seq_len:
+            raise UserError(f"A mock's min_seq_len must be from 1 to its max_seq_len, {self.max_seq_len}.")
+        if self.lognormal_sigma < 0 or not 0 <= self.seed < 2**32:
+            raise UserError("A mock's lognormal_sigma must be 0 or more, and its seed from 0 to 2^32 - 1.")
+        if (self.mode == "file") == (self.path == "mock"):
+            raise UserError("A mock takes `mode: file` with the path of a file of lengths, or neither.")
+        drawing = ("min_seq_len", "max_seq_len", "mean_seq_len", "lognormal_sigma", "documents")
+        if self.mode == "file" and (
+            unused := [k for k in drawing if getattr(self, k) != getattr(MockSource, k)]
+        ):
+            raise UserError(f"{self.path} gives this mock's lengths as they are. Remove {unused[0]}.")
+
+
+def source_class(entry: Mapping[str, Any]) -> type[Source]:
+    """A file or folder that is called mock is data like any other."""
+    is_mock = "mode" in entry or (entry.get("path") == "mock" and not Path("mock").exists())
+    return MockSource if is_mock else Source
+
+
+@dataclass
 class DataConfig:
     train: Any = None  # a path or glob, or a list of paths and `Source` entries
     eval: Any = None
     eval_share: float = 0.0  # share of the training rows to hold out for evaluation
-    max_length: int | None = None  # the model's context if unset
+    split: Any = None  # or the shares of each source to train on, evaluate on and leave out, as in 99,1,0
+    eval_tokens: int | None = None  # about the most to evaluate on; of more, evenly spaced rows are taken
+    max_length: int | None = None  # the recipe's default if unset
     drop_long_sequences: bool = False
     drop_invalid_rows: bool = False
     truncate: bool = False
@@ -57,8 +96,11 @@ class DataConfig:
             raise UserError(f"data.max_length must be 2 or more, not {self.max_length}.")
         if not 0 <= self.eval_share < 1:
             raise UserError(f"data.eval_share must be at least 0 and below 1, not {self.eval_share}.")
-        if self.eval and self.eval_share:
-            raise UserError("data.eval and data.eval_share are both set. Keep one of them.")
+        require_positive("data", eval_tokens=self.eval_tokens)
+        if self.split is not None:
+            self.split = _parse_split(self.split)
+        if len(ways := [key for key in ("eval", "eval_share", "split") if getattr(self, key)]) > 1:
+            raise UserError(f"data.{ways[0]} and data.{ways[1]} are both set. Keep one of them.")
         unweighted = [source.path for source in self.train_sources() if source.weight is None]
         if 0 < len(unweighted) < len(self.train_sources()):
             raise UserError(
@@ -74,6 +116,20 @@ class DataConfig:
         return _parse_sources(self.eval, "data.eval")
 
 
+def _parse_split(value: Any) -> list[float]:
+    """Three shares, from text or a list. 1,000 and 0,5 could each be one number, and are refused."""
+    parts = [
+        str(part).strip() for part in (value if isinstance(value, list | tuple) else str(value).split(","))
+    ]
+    numbers = all(re.fullmatch(r"(?!0\d)(\d+\.?\d*|\.\d+)([eE][-+]?\d\d?)?", part) for part in parts)
+    if not numbers or len(parts) not in (2, 3) or not float(parts[0]):
+        raise UserError(
+            "data.split must be two or three numbers with commas between them, the first above 0, as in "
+            f"99,1,0 (train, evaluate, leave out), not {value!r}."
+        )
+    return [*map(float, parts), 0.0][:3]
+
+
 def _parse_sources(value: Any, setting: str) -> list[Source]:
     if value is None:
         return []
@@ -87,13 +143,14 @@ def _parse_source(entry: Any, setting: str) -> Source:
     if isinstance(entry, Source):
         entry = vars(entry)
     given = dict(entry) if isinstance(entry, Mapping) else {"path": entry}
-    known = [key.name for key in fields(Source)]
+    kind = source_class(given)
+    known = [key.name for key in fields(kind)]
     if unknown := [str(key) for key in given if key not in known]:
         [nearest] = difflib.get_close_matches(unknown[0], known, n=1, cutoff=0)
         raise UserError(f"{setting} has no key {unknown[0]!r}. Did you mean {nearest}? The keys are {known}.")
-    if not isinstance(path := given.pop("path", None), str | os.PathLike) or not path:
+    if not isinstance(path := given.pop("path", getattr(kind, "path", None)), str | os.PathLike) or not path:
         raise UserError(f"{setting} needs a path or glob, as in {{path: my.jsonl, weight: 2}}.")
-    source = Source(os.fspath(path), **given)
+    source = kind(os.fspath(path), **given)
     if source.weight is not None and not 0 < source.weight < math.inf:
         raise UserError(f"{setting}: weight must be a number above 0, not {source.weight}.")
     if source.split_text not in get_args(SplitText):

@@ -1,7 +1,7 @@
 """Rows by number, from one or more sources, and their order in each epoch."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import Any, Protocol
 
@@ -9,8 +9,10 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from packtune.data.blend import Ids, blend, take_rows
+from packtune.data.blend import LARGE, Ids, blend, take_rows
 from packtune.data.rows import Row
+
+BLOCK = 1 << 16  # rows of a large dataset's order that are computed at once
 
 
 class RowSource(Protocol):
@@ -18,7 +20,7 @@ class RowSource(Protocol):
 
     row_tokens: NDArray[np.integer[Any]]  # for each row, the tokens of all its samples
     longest_sample: int  # no sample is longer
-    max_token_id: int  # no token is larger
+    max_token_id: int  # no token is larger, unless the source checks each row as it is read
     fingerprint: str  # the hash of the tokens, masks and grouping into rows
 
     def __len__(self) -> int: ...
@@ -29,18 +31,21 @@ class RowSource(Protocol):
 class Subset:
     """Some rows of a source."""
 
-    def __init__(self, source: RowSource, rows: Ids) -> None:
+    def __init__(self, source: RowSource, rows: Ids | range) -> None:
         self.source, self.rows = source, rows
-        self.row_tokens = source.row_tokens[rows]
+        if isinstance(rows, range):
+            self.row_tokens, which = source.row_tokens[rows.start : rows.stop : rows.step], str(rows)
+        else:
+            self.row_tokens, which = source.row_tokens[rows], xxhash.xxh3_128_hexdigest(rows.data)
         self.longest_sample = min(source.longest_sample, int(self.row_tokens.max(initial=0)))
         self.max_token_id = source.max_token_id
-        self.fingerprint = source.fingerprint + xxhash.xxh3_128_hexdigest(rows.data)
+        self.fingerprint = source.fingerprint + which
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, row: int) -> Row:
-        return self.source[self.rows.item(row)]
+        return self.source[int(self.rows[row])]
 
 
 class Dataset:
@@ -56,7 +61,10 @@ class Dataset:
         self.sources, self.weights, self.seed = sources, weights, seed
         self._starts = list(accumulate(map(len, sources), initial=0))
         tokens = [source.row_tokens for source in sources]
-        self.row_tokens = tokens[0] if len(tokens) == 1 else np.concatenate(tokens)
+        self.row_tokens = tokens[0]
+        if len(tokens) > 1:
+            narrowest = np.min_scalar_type(max(int(each.max(initial=0)) for each in tokens))
+            self.row_tokens = np.concatenate(tokens, dtype=narrowest, casting="unsafe")
         self.longest_sample = max(source.longest_sample for source in sources)
         self.max_token_id = max(source.max_token_id for source in sources)
         self.fingerprint = xxhash.xxh3_128_hexdigest("".join(s.fingerprint for s in sources).encode())
@@ -70,17 +78,23 @@ class Dataset:
         source = bisect_right(self._starts, row) - 1
         return self.sources[source][int(row) - self._starts[source]]
 
-    def order(self, epoch: int) -> Ids:
-        """The numbers of the rows that make up `epoch`."""
-        start, stop = epoch * len(self), (epoch + 1) * len(self)
+    def order(self, epoch: int, first: int = 0, count: int | None = None) -> Ids:
+        """The numbers of the rows that make up `epoch`: all from its `first` on, or `count` at most."""
+        start = epoch * len(self) + first
+        stop = min(start + (count or len(self)), (epoch + 1) * len(self))
         if self.weights:
             return blend(self.weights, start, stop, self._take)
-        return take_rows(len(self), start, stop, self._seed_for(0))
+        return self._shuffled(len(self), start, stop, source=0)
+
+    def order_in_blocks(self, epoch: int, first: int = 0) -> Iterator[Ids]:
+        """The same order, in one block unless the dataset is large."""
+        # Each source of a blend costs a little for each block, so many sources get larger blocks.
+        count = BLOCK * min(1 + len(self.weights) // 4, 16) if len(self) > LARGE else len(self)
+        return (self.order(epoch, start, count) for start in range(first, len(self), count))
 
     def _take(self, source: int, start: int, stop: int) -> Ids:
-        return self._starts[source] + take_rows(
-            len(self.sources[source]), start, stop, self._seed_for(source)
-        )
+        return self._starts[source] + self._shuffled(len(self.sources[source]), start, stop, source)
 
-    def _seed_for(self, source: int) -> tuple[int, int] | None:
-        return None if self.seed is None else (self.seed, source)
+    def _shuffled(self, size: int, start: int, stop: int, source: int) -> Ids:
+        seed = None if self.seed is None else (self.seed, source)
+        return take_rows(size, start, stop, seed, large=len(self) > LARGE)

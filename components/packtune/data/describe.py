@@ -18,10 +18,20 @@ from packtune.data.rows import Stage
 from packtune.data.stages import stage_function, stage_name
 from packtune.errors import UserError
 
+ALWAYS_HASHED = 1 << 23  # bytes: up to this size, it is no trouble to read a whole file at each start
+
 
 def hash_file(file: Path) -> str:
     with file.open("rb") as stream:
         return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()
+
+
+def sample_blocks(file: Path) -> Iterator[bytes]:
+    """Blocks from all over a file: enough to tell it from another of its kind, and quick."""
+    with file.open("rb") as stream:
+        for sixtyfourths in range(64):
+            stream.seek(file.stat().st_size * sixtyfourths // 64)
+            yield stream.read(4096)
 
 
 def hash_value(value: object) -> str:

@@ -15,14 +15,30 @@ def limit_length(rows: list[Row], max_length: int | None, truncate: bool = False
         if max_length is None or longest <= max_length:
             limited.append(row)
         elif isinstance(row.content, Text):
-            pieces = (piece for sample in row.samples for piece in split_sample(sample, max_length))
-            limited.extend(replace(row, samples=(piece,)) for piece in pieces)
+            limited += _pieces(row, max_length)
         elif truncate:
             cut = tuple(Sample(ids[:max_length], trained[:max_length]) for ids, trained in row.samples)
             limited.append(replace(row, samples=cut, truncated=True))
         else:
             limited.append(row.drop(TOO_LONG, f"{longest:,} tokens, over the limit of {max_length:,}"))
     return limited
+
+
+def split_ready_ids(rows: list[Row], max_length: int | None) -> list[Row]:
+    """Take ready `input_ids` for documents, and split them as plain text is split."""
+    split = []
+    for row in rows:
+        if max_length and isinstance(row.content, Sample) and len(row.content.input_ids) > max_length:
+            split += _pieces(row, max_length)
+        else:
+            split.append(row)
+    return split
+
+
+def _pieces(row: Row, max_length: int) -> list[Row]:
+    return [
+        replace(row, samples=(piece,)) for whole in row.samples for piece in split_sample(whole, max_length)
+    ]
 
 
 def split_sample(sample: Sample, max_length: int) -> list[Sample]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from packtune.data.config import DataConfig, Source
+from packtune.data.documents import DocumentRows
 from packtune.data.rows import INVALID, TOO_LONG, Row
 from packtune.data.store import Tally, TokenStore
 
@@ -13,8 +14,13 @@ class Account:
     """One source's part of the ledger."""
 
     source: Source
-    rows: TokenStore
-    held_out: int = 0  # of the kept rows
+    rows: TokenStore | DocumentRows
+    held_out: int = 0  # of the kept rows, for evaluation
+    test: int = 0  # of the kept rows: the third part of `data.split`, which a run never reads
+
+    @property
+    def trained(self) -> int:
+        return len(self.rows) - self.held_out - self.test
 
 
 @dataclass
@@ -29,6 +35,10 @@ class Ledger:
     @property
     def held_out(self) -> int:
         return sum(account.held_out for account in self.accounts)
+
+    @property
+    def test(self) -> int:
+        return sum(account.test for account in self.accounts)
 
     @property
     def weights(self) -> list[float]:
@@ -58,11 +68,13 @@ def find_faults(ledger: Ledger, cfg: DataConfig) -> list[str]:
     """Why a run must refuse this data, with the remedies. Empty if it may go on."""
     total = ledger.total
     faults = [remedy for reason, remedy in refused_reasons(cfg).items() if total.dropped[reason]]
-    empty = [account.source.path for account in ledger.accounts if not len(account.rows)]
+    empty = [account.source.path for account in ledger.accounts if not account.trained]
     if not total.kept:
         return faults or [f"No row of {ledger.setting} is left. Mend the rows, or name other data."]
     if empty and ledger.weights:
         faults.append(f"No row of {empty[0]} is left to fill its weight. Mend that source, or remove it.")
+    if cfg.split and (len(empty) == len(ledger.accounts) or (cfg.split[1] and not ledger.held_out)):
+        faults.append("There are too few rows to train and evaluate by data.split. Add rows, or change it.")
     if cfg.eval_share and not ledger.held_out:
         faults.append("There are too few rows to hold one out. Add rows, or set data.eval_share=0.")
     return faults

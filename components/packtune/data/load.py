@@ -1,27 +1,29 @@
 """From the data settings to datasets that are ready to train on."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
-from packtune.data.blend import count_held_out, hold_out
-from packtune.data.cache import cached_store
+from packtune.data.blend import Ids, count_held_out, count_split, hold_out
 from packtune.data.config import DataConfig
 from packtune.data.dataset import Dataset, RowSource, Subset
 from packtune.data.describe import describe_stage
 from packtune.data.ledger import Account, Ledger, find_faults
 from packtune.data.report import format_ledger, printable
 from packtune.data.rows import Stage
+from packtune.data.sources import open_source
 from packtune.errors import UserError
 
 
 def load_data(
-    cfg: DataConfig, stages: Sequence[Stage], seed: int, quiet: bool = False
+    cfg: DataConfig, stages: Sequence[Stage], seed: int, quiet: bool = False, vocab_size: int | None = None
 ) -> tuple[Dataset, Dataset | None]:
     """The training and evaluation rows after `stages`, from the cache if they are there.
 
     Every rank may call this: a file lock lets one of them do the work, and all come to the same verdict.
+    Mock tokens are drawn from the model's `vocab_size`, and Megatron's are checked against it.
     """
-    ledgers = open_ledgers(cfg, stages)
+    ledgers = open_ledgers(cfg, stages, vocab_size)
     refusals = [
         "\n".join([format_ledger(ledger, listed=10), *map(printable, faults)])
         for ledger in ledgers
@@ -35,23 +37,35 @@ def load_data(
     trained: list[RowSource] = []
     evaluated: list[RowSource] = [account.rows for ledger in ledgers[1:] for account in ledger.accounts]
     for account in ledgers[0].accounts:
-        if account.held_out:
+        rest: Ids | range
+        held: Ids | range
+        if cfg.split:
+            rest, held = range(account.trained), range(account.trained, account.trained + account.held_out)
+        elif account.held_out:
             rest, held = hold_out(len(account.rows), account.held_out)
-            trained.append(Subset(account.rows, rest))
-            evaluated.append(Subset(account.rows, held))
         else:
             trained.append(account.rows)
+            continue
+        trained.append(Subset(account.rows, rest))
+        if account.held_out:
+            evaluated.append(Subset(account.rows, held))
+    tokens = sum(int(source.row_tokens.sum()) for source in evaluated)
+    if cfg.eval_tokens and (every := -(-tokens // cfg.eval_tokens)) > 1:
+        evaluated = [Subset(source, range(0, len(source), every)) for source in evaluated]
+        if not quiet:
+            print(f"Evaluating on one held-out row in {every:,}. For all of them, set data.eval_tokens=null.")
     train = Dataset(trained, ledgers[0].weights, seed if cfg.shuffle else None)
     return train, Dataset(evaluated) if evaluated else None
 
 
-def open_ledgers(cfg: DataConfig, stages: Sequence[Stage]) -> list[Ledger]:
+def open_ledgers(cfg: DataConfig, stages: Sequence[Stage], vocab_size: int | None = None) -> list[Ledger]:
     """Prepare every source. Gives the ledger of `data.train`, then that of `data.eval` if it is set."""
     if not cfg.train:
         raise UserError("data.train is not set. Name your data, as in data.train=my.jsonl.")
     described = [describe_stage(stage) for stage in stages]
+    rows = partial(open_source, stages=stages, described=described, cache_dir=cfg.cache_dir, vocab=vocab_size)
     ledgers = [
-        Ledger(setting, [Account(s, cached_store(s, stages, described, cfg.cache_dir)) for s in sources])
+        Ledger(setting, [Account(source, rows(source)) for source in sources])
         for setting, sources in (("data.train", cfg.train_sources()), ("data.eval", cfg.eval_sources()))
         if sources
     ]
@@ -60,7 +74,9 @@ def open_ledgers(cfg: DataConfig, stages: Sequence[Stage]) -> list[Ledger]:
         _refuse_leak(*ledgers)
     counts = count_held_out([len(a.rows) for a in train.accounts], cfg.eval_share, bool(train.weights))
     for account, count in zip(train.accounts, counts, strict=True):
-        account.held_out = count
+        account.held_out, account.test = (
+            count_split(len(account.rows), cfg.split) if cfg.split else (count, 0)
+        )
     return ledgers
 
 

@@ -8,10 +8,9 @@ from typing import Any
 
 from torchdata.nodes import BaseNode, IterableWrapper, Mapper, Unbatcher
 
-from packtune.data.cache import data_files
-from packtune.data.config import DataConfig, Source
+from packtune.data.config import DataConfig, MockSource, Source
 from packtune.data.ledger import refused_reasons
-from packtune.data.read import read_rows
+from packtune.data.read import MEGATRON, find_files, read_rows
 from packtune.data.report import format_dropped
 from packtune.data.rows import Row, Stage
 from packtune.data.stages import apply_stage, chunk_rows
@@ -23,10 +22,10 @@ logger = logging.getLogger(__name__)
 def stream_rows(cfg: DataConfig, stages: Sequence[Stage]) -> "KeptRows":
     """One pass over the rows of `data.train` that `stages` keep, in the order of the files."""
     sources = cfg.train_sources()
-    if cfg.shuffle or cfg.eval_share or any(source.weight for source in sources):
+    if cfg.shuffle or cfg.eval_share or cfg.split or any(source.weight for source in sources):
         raise UserError(
-            "A stream reads each row once, in order. Set shuffle=False and give no weights or eval_share, "
-            "or use load_data."
+            "A stream reads each row once, in order. Set shuffle=False and give no weights, eval_share "
+            "or split, or use load_data."
         )
     chunks: BaseNode[list[Row]] = IterableWrapper(_Chunks(sources))
     for stage in stages:
@@ -38,7 +37,10 @@ class _Chunks:
     """The rows of `sources` in chunks. To resume, torchdata reads them again up to where it was."""
 
     def __init__(self, sources: Sequence[Source]) -> None:
-        self.files = [(file, source) for source in sources for file in data_files(source)]
+        for source in sources:
+            if isinstance(source, MockSource) or find_files(source.path)[0].suffix in MEGATRON:
+                raise UserError(f"{source.path}: Megatron and mock data are not streamed. Use load_data.")
+        self.files = [(file, source) for source in sources for file in find_files(source.path)]
 
     def __iter__(self) -> Iterator[list[Row]]:
         return chunk_rows(row for file, source in self.files for row in read_rows(file, source))

@@ -4,6 +4,7 @@ import glob
 import re
 import zlib
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -18,11 +19,14 @@ from packtune.errors import UserError
 
 _KINDS = {"jsonl": "json", "json": "json", "ndjson": "json", "parquet": "parquet"}
 _KINDS |= {"csv": "csv", "tsv": "csv", "txt": "text", "md": "text"}
-_READABLE = f"packtune reads .{', .'.join(_KINDS)}, and the text formats also as .gz or .zst"
+_READABLE = f"packtune reads .{', .'.join(_KINDS)}, the text formats also as .gz or .zst"
+_READABLE += ", and Megatron's .bin with its .idx"
 # Data that cannot be read is an error in a folder too, lest it be left out unseen.
 _OTHER_DATA = re.compile(r".*\.(arrow|feather|xlsx?|ods|zip|tar|tgz|gz|zstd?|bz2|xz|lz4|7z)", re.I)
+MEGATRON = (".bin", ".idx")
 _NOT_DATA = re.compile(
     r"(\.|~\$).*|index-cache|__macosx|licen[cs]es|(dataset_infos?|dataset_dict)\.json"
+    r"|packtune-[0-9a-f]{32}.*"  # A data.cache_dir may lie among the data.
     r"|(readme([-_.].*)?|licen[cs]e([-.].*)?|copying|notice|changelog)\.(txt|md)",
     re.I,
 )
@@ -36,7 +40,9 @@ def find_files(path: str) -> list[Path]:
             return [local]
         # What exists is taken as it is, brackets and all. The rest is a pattern.
         root = next(folder for folder in (local, *local.parents) if folder.exists())
-        matches = glob.glob(str(local.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
+        pattern, find = str(local.relative_to(root)), partial(glob.glob, root_dir=root, recursive=True)
+        # Or it is the prefix of Megatron's files, or a pattern of those.
+        matches = find(pattern) or find(f"{glob.escape(pattern)}.[bi][id][nx]") or find(f"{pattern}.idx")
         if not matches or not path:
             hint = "" if path.startswith("hf://") else " (A dataset on the hub is hf://datasets/OWNER/NAME.)"
             raise UserError(f"No such file or folder: {path}. Check the path.{hint}")
@@ -45,7 +51,7 @@ def find_files(path: str) -> list[Path]:
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error}.") from None
     # Patterns and linked folders can reach one file twice.
-    files = sorted({(file.parent.resolve(), file.name): file for file in found}.values())
+    files = _one_kind(path, sorted({(file.parent.resolve(), file.name): file for file in found}.values()))
     if not files:
         raise UserError(f"{path} holds no data files: {_READABLE}.")
     if root == local:
@@ -106,8 +112,20 @@ def _data_files(path: Path) -> Iterator[Path]:
         for child in path.iterdir():
             if not _NOT_DATA.fullmatch(child.name):
                 yield from _data_files(child)
-    elif _kind(path) or _OTHER_DATA.fullmatch(path.name):
+    elif _kind(path) or path.suffix in MEGATRON or _OTHER_DATA.fullmatch(path.name):
         yield path
+
+
+def _one_kind(path: str, files: list[Path]) -> list[Path]:
+    """Megatron's files or the others. Beside other data, a .bin or .idx that has no partner is not data."""
+    others = [file for file in files if file.suffix not in MEGATRON]
+    pairs = [file for file in files if file.suffix == ".idx" and file.with_suffix(".bin").exists()]
+    if others and pairs:
+        raise UserError(
+            f"{path} holds both Megatron data ({pairs[0].name}) and other data ({others[0].name}), which may "
+            "be the same text. Choose with a glob such as *.idx, or list each kind as a source of its own."
+        )
+    return others or files
 
 
 def _refuse_mixed_splits(path: str, names: list[str]) -> None:

@@ -1,6 +1,7 @@
 """The ledger as plain text."""
 
 import re
+from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
 
@@ -26,6 +27,7 @@ def format_ledger(ledger: Ledger, listed: int | None = 3, bins: int = 6) -> str:
     """The counts, the first `listed` dropped rows for each reason (None: all) and the histogram."""
     total = ledger.total
     notes = {"truncated": total.truncated, "held out for evaluation": ledger.held_out}
+    notes["left out for testing"] = ledger.test
     rows = f"{total.rows:,} rows read, {total.kept:,} kept, {total.dropped.total():,} dropped"
     lines = [f"{ledger.setting}: {rows}"]
     if total.kept:
@@ -53,19 +55,19 @@ def format_dropped(row: Row) -> str:
     return printable(f"{row.location}: {row.cause or row.dropped}")
 
 
-def _some(names: list[str]) -> str:
+def _some(names: Sequence[str]) -> str:
     more = len(names) - NAMES_LISTED
     return ", ".join(names[:NAMES_LISTED]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def _format_sources(ledger: Ledger) -> list[str]:
-    sizes = [len(account.rows) - account.held_out for account in ledger.accounts]
+    sizes = [account.trained for account in ledger.accounts]
     draws = count_draws(ledger.weights, sum(sizes)) if ledger.weights else sizes
     tallies = [account.rows.tally for account in ledger.accounts]
     tokens = [drawn * tally.tokens / max(tally.kept, 1) for drawn, tally in zip(draws, tallies, strict=True)]
     lines = ["  in an epoch:"]
     for account, size, drawn, drawn_tokens in zip(ledger.accounts, sizes, draws, tokens, strict=True):
-        line = f"    {account.source.path}: {drawn / sum(draws):.1%} of rows, "
+        line = f"    {account.source.path}: {drawn / (sum(draws) or 1):.1%} of rows, "
         line += f"{drawn_tokens / (sum(tokens) or 1):.1%} of tokens, {drawn:,} draws from {size:,} rows"
         if drawn > size > 0:
             line += f", each repeated {drawn / size:.2f} times"

@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
 from packtune.data.config import DataConfig
-from packtune.data.filters import filter_empty_labels, limit_length
+from packtune.data.filters import filter_empty_labels, limit_length, split_ready_ids
 from packtune.data.rows import Chat, Location, Pair, Row, Sample, Stage, Text
 from packtune.data.tokenize import tokenize
 from packtune.data.tokenizer import Tokenizer
@@ -18,10 +18,11 @@ CHUNK_CHARACTERS = 1_000_000
 TOKENIZING_THREADS = 2
 
 
-def standard_stages(cfg: DataConfig, tokenizer: Tokenizer) -> list[Stage]:
+def standard_stages(cfg: DataConfig, tokenizer: Tokenizer, pretraining: bool = False) -> list[Stage]:
     """The stages of the shipped recipes, for commands that must arrive at the same cache entry."""
     return [
         partial(tokenize, tokenizer=tokenizer, train_on=cfg.train_on),
+        *[partial(split_ready_ids, max_length=cfg.max_length)] * pretraining,
         partial(limit_length, max_length=cfg.max_length, truncate=cfg.truncate),
         filter_empty_labels,
     ]

@@ -12,7 +12,6 @@ A store is a folder of flat little-endian arrays and JSON:
 """
 
 import json
-import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
@@ -21,16 +20,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
-from packtune.data.describe import hash_file, hash_value
+from packtune.data.describe import hash_value
 from packtune.data.rows import TOO_LONG, Location, Row, Sample
 from packtune.errors import UserError
 
 FORMAT = 1
 CONTENT = ("tokens.bin", "trained.bin", "samples.bin", "rows.bin")  # all that training depends on
 PARTS = (*CONTENT, "places.bin", "dropped.jsonl")
-ALWAYS_HASHED = 1 << 23  # bytes. A larger part is hashed again only if its stamp has changed.
 
 Summary = dict[str, Any]
 
@@ -103,21 +101,12 @@ def write_store(folder: Path, chunks: Iterable[list[Row]], files: Sequence[str],
                 max_token_id = max(max_token_id, int(arrays["tokens.bin"].max()))
                 for name, array in arrays.items():
                     out[name].write(array.data)
-        for stream in out.values():  # so that no stamp outlasts its content in a power cut
-            stream.flush()
-            os.fsync(stream.fileno())
-    large = [name for name in PARTS if (folder / name).stat().st_size > ALWAYS_HASHED]
-    summary = {
+    return {
         "tally": {k: list(v.items()) if isinstance(v, Counter) else v for k, v in vars(tally).items()},
         "max_token_id": max_token_id,
         "other_files": list(file_numbers)[len(files) :],  # named by a stage that makes rows of its own
         "unread_columns": sorted(unread),
-        "stamps": {name: stamp(folder / name) for name in large},
-        "hashes": {name: hash_file(folder / name) for name in PARTS},
     }
-    sealed = {"hash": hash_value(json.dumps(summary)), "summary": summary}
-    (folder / "summary.json").write_text(json.dumps(sealed))
-    return summary
 
 
 def _flatten(rows: list[Row]) -> dict[str, NDArray[Any]]:
@@ -139,54 +128,33 @@ def _flatten(rows: list[Row]) -> dict[str, NDArray[Any]]:
     }
 
 
-def stamp(file: Path) -> list[int]:
-    """Changes whenever the file is written to."""
-    status = file.stat()
-    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-
-
-def open_store(folder: Path, files: Sequence[str]) -> "TokenStore | None":
-    """The store in `folder`, or None if it is missing or damaged."""
-    try:
-        sealed = json.loads((folder / "summary.json").read_bytes())
-        summary = sealed["summary"]
-        if sealed["hash"] != hash_value(json.dumps(summary)):
-            return None
-        doubted = [name for name in PARTS if stamp(folder / name) != summary["stamps"].get(name)]
-        if any(hash_file(folder / name) != summary["hashes"][name] for name in doubted):
-            return None
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
-    return TokenStore(folder, files, summary)
+def map_array(file: Path, dtype: DTypeLike) -> NDArray[Any]:
+    if file.stat().st_size < 1 << 20:  # each map holds a file open, and a blend may have many sources
+        return np.frombuffer(file.read_bytes(), dtype)
+    return np.asarray(np.memmap(file, dtype, mode="r"))  # a plain array is much quicker to slice
 
 
 class TokenStore:
     """The kept rows of one source. Their samples are read-only views of the files."""
 
-    def __init__(self, folder: Path, files: Sequence[str], summary: Summary) -> None:
+    def __init__(self, files: Sequence[str], folder: Path, summary: Summary) -> None:
         self.folder = folder
         self.files = [*files, *summary["other_files"]]
         self.tally = Tally(**summary["tally"])
         for name, pairs in summary["tally"].items():
             if isinstance(pairs, list):  # JSON's keys cannot be numbers
                 setattr(self.tally, name, Counter(dict(pairs)))
-        self.unread_columns: list[str] = summary["unread_columns"]
+        self.unread_columns: Sequence[str] = summary["unread_columns"]
         self.max_token_id: int = summary["max_token_id"]
         self.fingerprint = hash_value([summary["hashes"][name] for name in CONTENT])
-        self._tokens = self._map("tokens.bin", "<i4")
-        self._trained = self._map("trained.bin", "?")
-        self._places = self._map("places.bin", "<i8").reshape(-1, 4)
-        lengths = self._map("samples.bin", "<i8")
+        self._tokens = map_array(folder / "tokens.bin", "<i4")
+        self._trained = map_array(folder / "trained.bin", "?")
+        self._places = map_array(folder / "places.bin", "<i8").reshape(-1, 4)
+        lengths = map_array(folder / "samples.bin", "<i8")
         self._first_token = np.cumulative_sum(lengths, include_initial=True)
-        self._first_sample = np.cumulative_sum(self._map("rows.bin", "<i8"), include_initial=True)
+        self._first_sample = np.cumulative_sum(map_array(folder / "rows.bin", "<i8"), include_initial=True)
         self.row_tokens = np.diff(self._first_token[self._first_sample])
         self.longest_sample = int(lengths.max(initial=0))
-
-    def _map(self, name: str, dtype: str) -> NDArray[Any]:
-        file = self.folder / name
-        if file.stat().st_size < 1 << 20:  # each map holds a file open, and a blend may have many sources
-            return np.frombuffer(file.read_bytes(), dtype)
-        return np.asarray(np.memmap(file, dtype, mode="r"))  # a plain array is much quicker to slice
 
     def __len__(self) -> int:
         return self.tally.kept

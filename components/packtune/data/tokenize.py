@@ -13,7 +13,8 @@ from packtune.data.config import TrainOn
 from packtune.data.encoder import ID_BYTES, Encoder, keep_breaks
 from packtune.data.rows import INVALID, Chat, Pair, Row, Sample, Text
 from packtune.data.template import Unfit
-from packtune.data.tokenizer import Tokenizer
+from packtune.data.tokenizer import NoTokenizer, Tokenizer
+from packtune.errors import UserError
 
 Spans = list[tuple[int, int]]  # trained ranges of a sample, in bytes of its ids
 
@@ -33,6 +34,10 @@ def tokenize(rows: list[Row], tokenizer: Tokenizer, train_on: TrainOn = "assista
         if isinstance(content, Sample):
             out[n] = _ready(row, content, tokenizer.id_limit)
             continue
+        if isinstance(tokenizer, NoTokenizer):
+            raise UserError(
+                f"{row.location} is text, but {tokenizer.path} has no tokenizer. Set tokenizer.path."
+            )
         if isinstance(content, Pair) and content.use_template and tokenizer.templates:
             content = _as_chat(content)
         try:
@@ -43,6 +48,8 @@ def tokenize(rows: list[Row], tokenizer: Tokenizer, train_on: TrainOn = "assista
         except Unfit as error:
             out[n] = row.drop(INVALID, f"{error}: change the row, or set tokenizer.chat_template")
 
+    if not chats and not plain:
+        return out
     answers = [*(answer for answers in chats.values() for answer in answers), *plain.values()]
     ids = iter(tokenizer.encoder.encode(text for a in answers for text in (a.prompt, a.prompt + a.text)))
     for n, answers in chats.items():

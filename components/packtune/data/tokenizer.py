@@ -115,13 +115,35 @@ class Tokenizer:
         (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2), encoding="utf-8")
 
 
-def load_tokenizer(cfg: TokenizerConfig) -> Tokenizer:
-    """Load from a hub id, a folder or a SentencePiece file. No code in them is run."""
+class NoTokenizer(Tokenizer):
+    """Stands in where a model comes without a tokenizer, which data that is tokens already does not need."""
+
+    def __init__(self, path: str, rows: int | None) -> None:
+        self.path, self.id_limit, self.vocab_size, self.fingerprint = path, rows, rows or 0, f"none, {rows}"
+        self.templates, self.template_ids, self.new_ids, self.stop_ids = {}, [], [], []
+
+    def rows_needed(self, rows: int) -> int:
+        return rows
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return "".join(f" {i}" for i in ids)
+
+    def save(self, folder: str | Path) -> None:
+        pass
+
+
+def load_tokenizer(cfg: TokenizerConfig, model_path: str | None = None) -> Tokenizer:
+    """Load from a hub id, a folder or a SentencePiece file. No code in them is run.
+
+    If that is the folder at `model_path` and it has none, the result is a `NoTokenizer`.
+    """
     if cfg.path is None:
         raise UserError("Set tokenizer.path to a hub id, a folder or a SentencePiece .model file.")
     file = Path(cfg.path).expanduser()
     folder = None if file.is_file() else model_folder(cfg.path, _FILES)
     settings = _read_settings(folder) if folder else {}
+    if folder and cfg.path == model_path and not cfg.chat_template and not any(folder.glob("tokenizer*")):
+        return NoTokenizer(cfg.path, settings["vocab_size"])
     if folder and (folder / "tokenizer.json").is_file():
         backend, special = _read_tokenizer_json(folder / "tokenizer.json"), dict[str, str]()
     elif folder and not (folder / "tokenizer.model").is_file():

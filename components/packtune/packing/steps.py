@@ -1,12 +1,14 @@
 """Which rows make up each step. That depends on the data, the seed and the batch size alone."""
 
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from torchdata.nodes import BaseNode
 
+from packtune.data.blend import Ids
 from packtune.data.dataset import Dataset
 from packtune.data.rows import Row
 from packtune.packing.config import BatchConfig
@@ -29,21 +31,26 @@ class Batch(NamedTuple):
 def count_steps(data: Dataset, cfg: BatchConfig, epochs: int) -> int:
     if cfg.size:
         return epochs * -(-len(data) // cfg.size)
-    steps = 0
-    for epoch in range(epochs):
-        token_sums, row = np.cumsum(data.row_tokens[data.order(epoch)], dtype=np.int64), 0
-        while row < len(token_sums):
-            row = _step_end(token_sums, row, cfg)
-            steps += 1
-    return steps
+    return sum(len(edges) - 1 for epoch in range(epochs) for _, edges in _cut(data, cfg, Cursor(epoch)))
 
 
-def _step_end(token_sums: NDArray[np.int64], first: int, cfg: BatchConfig) -> int:
-    """The row after the step that starts at `first`, given the running sums of the rows' tokens."""
-    if not cfg.tokens:
-        return min(first + (cfg.size or 1), len(token_sums))
-    before = token_sums[first - 1] if first else 0
-    return max(first + 1, int(token_sums.searchsorted(before + cfg.tokens, side="right")))
+def _cut(data: Dataset, cfg: BatchConfig, start: Cursor) -> Iterator[tuple[Ids, list[int]]]:
+    """The rest of an epoch, a block at a time: the rows' numbers, and the edges of the steps among them."""
+    rest = np.zeros(0, dtype=np.int64)  # A block's last step may go on in the next block.
+    for block in data.order_in_blocks(*start):
+        rows = np.concatenate([rest, block])
+        if cfg.tokens:
+            # A memoryview gives Python's own numbers, which `bisect` compares quickest.
+            sums = np.cumulative_sum(data.row_tokens[rows], dtype=np.int64, include_initial=True).data
+            edges, edge, count = [], 0, len(rows)
+            while edge < count:
+                edges.append(edge)
+                edge = bisect_right(sums, sums[edge] + cfg.tokens, edge + 2) - 1
+        else:
+            edges = list(range(0, len(rows), cfg.size or 1))
+        yield rows, edges
+        rest = rows[edges[-1] :]
+    yield rest, [0, len(rest)]
 
 
 class StepRows(BaseNode[Batch]):  # type: ignore[misc]
@@ -54,11 +61,11 @@ class StepRows(BaseNode[Batch]):  # type: ignore[misc]
     ) -> None:
         super().__init__()
         self.data, self.cfg, self.start, self.epochs = data, cfg, start, epochs
-        self.ordered_epoch: int | None = None
 
     def reset(self, initial_state: dict[str, Any] | None = None) -> None:
         super().reset(initial_state)
         self.cursor = Cursor(**initial_state) if initial_state else self.start
+        self.steps: Iterator[Ids] | None = None
 
     def get_state(self) -> dict[str, Any]:
         return self.cursor._asdict()
@@ -67,12 +74,13 @@ class StepRows(BaseNode[Batch]):  # type: ignore[misc]
         epoch, first = self.cursor
         if self.epochs is not None and epoch >= self.epochs:
             raise StopIteration
-        if self.ordered_epoch != epoch:
-            self.order, self.ordered_epoch = self.data.order(epoch), epoch
-            self.token_sums = np.cumsum(self.data.row_tokens[self.order], dtype=np.int64)
-        end = _step_end(self.token_sums, first, self.cfg)
-        self.cursor = Cursor(epoch, end) if end < len(self.order) else Cursor(epoch + 1, 0)
-        return Batch([self.data[row] for row in self.order[first:end].tolist()], self.cursor)
+        if first == 0 or self.steps is None:
+            blocks = _cut(self.data, self.cfg, self.cursor)
+            self.steps = (rows[start:stop] for rows, edges in blocks for start, stop in pairwise(edges))
+        numbers = next(self.steps).tolist()
+        end = first + len(numbers)
+        self.cursor = Cursor(epoch, end) if end < len(self.data) else Cursor(epoch + 1, 0)
+        return Batch([self.data[row] for row in numbers], self.cursor)
 
 
 def batch_rows(rows: Iterable[Row], cfg: BatchConfig) -> Iterator[Batch]:

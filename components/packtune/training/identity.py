@@ -11,6 +11,7 @@ from typing import Any
 
 from packtune.config import Config
 from packtune.data.dataset import Dataset
+from packtune.data.describe import sample_blocks
 from packtune.data.tokenizer import Tokenizer
 from packtune.hub import model_folder
 from packtune.model.spec import DecoderSpec
@@ -36,8 +37,7 @@ def default_output_dir(cfg: Config, recipe: str) -> str:
     defaults = deciding_settings(Config)  # Leaving these out keeps the name when packtune gains a setting.
     changed = [item for item in sorted(deciding_settings(cfg).items()) if item not in defaults.items()]
     code = ast.unparse(ast.parse(Path(recipe).read_bytes()))
-    source = cfg.data.train[0] if isinstance(cfg.data.train, list) else cfg.data.train
-    data = Path(source["path"] if isinstance(source, dict) else source)
+    data = Path(cfg.data.train_sources()[0].path)
     words = (Path(cfg.model.path).name, data.stem.strip("*") or data.parent.name, Path(recipe).stem)
     readable = "-".join(re.sub(r"[^\w.-]+", "_", word)[-40:] for word in words if word)
     return f"runs/{readable}-{_digest(json.dumps([changed, code], sort_keys=True).encode())[:8]}"
@@ -54,10 +54,13 @@ def identify(
     """All that decides the result, under the names that a refusal shows."""
     identity = {key: value for key, value in deciding_settings(cfg).items() if key not in PATHS}
     identity |= {f"the model's {key}": value for key, value in deciding_settings(spec).items()}
+    order = next(data.order_in_blocks(0))
+    # A small change of weights may not show in the first block of a large dataset's order.
+    weights = repr(data.weights).encode() if len(order) < len(data) else b""
     identity |= {
         "the recipe": Path(recipe).stem,
         "the tokenizer or its chat template": tokenizer.fingerprint,
-        "the training data (data.train)": _digest(data.fingerprint.encode(), data.order(0).tobytes()),
+        "the training data (data.train)": _digest(data.fingerprint.encode(), order.tobytes(), weights),
         "the evaluation data (data.eval)": eval_data.fingerprint if eval_data else None,
     }
     if cfg.model.init == "pretrained":
@@ -66,7 +69,9 @@ def identify(
 
 
 def weights_digest(path: str) -> str:
-    return _digest(*_sample_weights(path))
+    pattern = "model*.safetensors"
+    files = sorted(model_folder(path, [pattern]).glob(pattern))
+    return _digest(*(block for file in files for block in sample_blocks(file)))
 
 
 def differences(saved: Mapping[str, Any], now: Mapping[str, Any], defaults: Mapping[str, Any]) -> list[str]:
@@ -89,16 +94,6 @@ def _leaves(tree: Any, prefix: str) -> Iterator[tuple[str, Any]]:
             yield from _leaves(value, f"{prefix}{field.name}.")
         else:
             yield prefix + field.name, value
-
-
-def _sample_weights(path: str) -> Iterator[bytes]:
-    """Blocks from all over the weights: enough to tell a model from another tuning of it, and quick."""
-    pattern = "model*.safetensors"
-    for file in sorted(model_folder(path, [pattern]).glob(pattern)):
-        with file.open("rb") as weights:
-            for sixtyfourths in range(64):
-                weights.seek(file.stat().st_size * sixtyfourths // 64)
-                yield weights.read(4096)
 
 
 def _digest(*parts: bytes) -> str:

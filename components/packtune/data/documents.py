@@ -1,0 +1,149 @@
+"""Rows cut from documents that are tokens already, and are read where they lie. Their index is small:
+
+lengths.bin  each row's tokens, in the narrowest type that holds `max_length`
+marks.bin    int64, the first row of each group of documents; a corpus starts a new group
+empty.bin    int64, the slot (group * GROUP + place in the group) of each document under two tokens
+"""
+
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from packtune.data.blend import Ids
+from packtune.data.describe import hash_value
+from packtune.data.rows import NOTHING_TO_LEARN, Location, Row, Sample
+from packtune.data.store import Summary, Tally, map_array
+from packtune.errors import UserError
+
+GROUP = 64  # documents
+CHUNK = 1024 * GROUP  # documents that are indexed at once
+
+
+class Corpus(Protocol):
+    """Documents, back to back."""
+
+    name: str
+    documents: int
+
+    @property
+    def fingerprint(self) -> str: ...
+
+    def scan(self) -> Iterator[Ids]:
+        """The documents' lengths, `CHUNK` at a time. Raises UserError if the corpus is damaged."""
+
+    def bounds(self, first: int, stop: int) -> Ids:
+        """At which token each document from `first` to `stop` starts, then where the last one ends."""
+
+    def tokens(self, start: int, stop: int) -> NDArray[np.integer[Any]]: ...
+
+
+class UnknownToken(UserError):
+    """torchdata raises a thread's error anew, with the traceback before the message. This leaves that off."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message.rpartition(".UnknownToken: ")[2].strip())
+
+
+def count_pieces(lengths: Ids, max_length: int) -> Ids:
+    """How many rows `split_sample` would make of documents of these lengths."""
+    return np.asarray(np.maximum(lengths + (max_length - 3), 0) // (max_length - 1))
+
+
+def write_index(corpora: Sequence[Corpus], max_length: int, folder: Path) -> Summary:
+    by_length = np.zeros(0, dtype=np.int64)
+    rows = groups = dropped = 0
+    with (
+        (folder / "lengths.bin").open("wb") as row_lengths,
+        (folder / "marks.bin").open("wb") as marks,
+        (folder / "empty.bin").open("wb") as empty,
+    ):
+        for lengths in (chunk for corpus in corpora for chunk in corpus.scan()):
+            pieces = count_pieces(lengths, max_length)
+            ends, kept = pieces.cumsum(), pieces > 0
+            tokens = np.full(ends[-1], max_length, np.min_scalar_type(max_length))
+            tokens[ends[kept] - 1] = (lengths - (pieces - 1) * (max_length - 1))[kept]
+            row_lengths.write(tokens.data)
+            marks.write((rows + ends[::GROUP] - pieces[::GROUP]).data)
+            dropped += empty.write((groups * GROUP + np.flatnonzero(~kept)).data) // 8
+            rows, groups = rows + len(tokens), groups + -(-len(lengths) // GROUP)
+            counts = np.bincount(tokens, minlength=len(by_length))
+            counts[: len(by_length)] += by_length
+            by_length = counts
+    return {
+        "dropped": dropped,
+        "rows_by_length": [(n, by_length.item(n)) for n in by_length.nonzero()[0].tolist()],
+    }
+
+
+class DocumentRows:
+    """The rows of `corpora`, by the index in `folder`. A row's line is its document's number, from 1."""
+
+    max_token_id = 0  # To know it would take reading them all, so each row is checked as it is read.
+    unread_columns: Sequence[str] = ()
+
+    def __init__(
+        self, corpora: Sequence[Corpus], max_length: int, vocab_size: int, folder: Path, summary: Summary
+    ) -> None:
+        self.corpora, self.max_length, self.vocab_size = corpora, max_length, vocab_size
+        self.files = [corpus.name for corpus in corpora]
+        self.fingerprint = hash_value([max_length, *(corpus.fingerprint for corpus in corpora)])
+        self.row_tokens = map_array(folder / "lengths.bin", np.min_scalar_type(max_length))
+        self._marks, self._empty = (map_array(folder / name, "<i8") for name in ("marks.bin", "empty.bin"))
+        self._first_slots = list(accumulate((-(-c.documents // GROUP) * GROUP for c in corpora), initial=0))
+        rows = Counter(dict(summary["rows_by_length"]))
+        tokens = Counter({length: length * count for length, count in rows.items()})
+        self.longest_sample: int = max(rows, default=0)
+        self.tally = Tally(
+            kept=len(self),
+            dropped=+Counter({NOTHING_TO_LEARN: summary["dropped"]}),
+            samples=len(self),
+            tokens=tokens.total(),
+            loss_tokens=tokens.total() - len(self),
+            rows_by_length=rows,
+            tokens_by_length=tokens,
+        )
+
+    def __len__(self) -> int:
+        return len(self.row_tokens)
+
+    def __getitem__(self, row: int) -> Row:
+        length = self.row_tokens.item(row)
+        slot, start = self._find(row)
+        corpus, document = self._document(slot)
+        ids = corpus.tokens(start, start + length)
+        if ids.min() < 0 or int(ids.max()) >= self.vocab_size:
+            raise UnknownToken(
+                f"{corpus.name}: document {document + 1} (counted from 1) holds token id "
+                f"{ids.min() if ids.min() < 0 else ids.max()}, but the model's ids are 0 to "
+                f"{self.vocab_size - 1}. Make the file with the model's tokenizer, or copy it again."
+            )
+        sample = Sample(ids.astype(np.int32, copy=False), np.arange(length) > 0)
+        return Row(Location(corpus.name, document + 1), samples=(sample,))
+
+    def number(self, row: int) -> int:
+        """Which of the rows read this kept row is, from 1."""
+        return row + 1 + int(self._empty.searchsorted(self._find(row)[0]))
+
+    def dropped_rows(self) -> Iterator[Row]:
+        for corpus, document in map(self._document, map(int, self._empty)):
+            yield Row(Location(corpus.name, document + 1)).drop(NOTHING_TO_LEARN, "fewer than two tokens")
+
+    def _find(self, row: int) -> tuple[int, int]:
+        """The slot of the row's document, and the token of its corpus at which the row starts."""
+        group = int(self._marks.searchsorted(row, side="right")) - 1
+        corpus, first = self._document(group * GROUP)
+        bounds = corpus.bounds(first, min(first + GROUP, corpus.documents))
+        firsts = [0, *count_pieces(bounds[1:] - bounds[:-1], self.max_length).cumsum().tolist()]
+        row -= self._marks.item(group)
+        place = bisect_right(firsts, row) - 1
+        return group * GROUP + place, bounds.item(place) + (row - firsts[place]) * (self.max_length - 1)
+
+    def _document(self, slot: int) -> tuple[Corpus, int]:
+        number = bisect_right(self._first_slots, slot) - 1
+        return self.corpora[number], slot - self._first_slots[number]

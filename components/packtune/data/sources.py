@@ -1,0 +1,115 @@
+"""Open one source: tokenize its files into the store, or index documents that are tokens already."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from packtune.data.cache import Cache
+from packtune.data.config import MockSource, Source
+from packtune.data.describe import hash_file
+from packtune.data.documents import Corpus, DocumentRows, write_index
+from packtune.data.filters import filter_empty_labels, limit_length, split_ready_ids
+from packtune.data.megatron import MegatronPair
+from packtune.data.mock import MockCorpus
+from packtune.data.read import MEGATRON, find_files, read_rows
+from packtune.data.rows import TOO_LONG, Row, Stage
+from packtune.data.stages import chunk_rows, run_stages, stage_function, stage_name
+from packtune.data.store import Summary, TokenStore, write_store
+from packtune.data.tokenize import tokenize
+from packtune.errors import UserError
+
+INDEXED = (
+    tokenize,
+    split_ready_ids,
+    limit_length,
+    filter_empty_labels,
+)  # the stages that an index stands for
+NO_LIMIT = 2**31 - 1
+ROWS_PROBED = 32
+
+
+def open_source(
+    source: Source,
+    stages: Sequence[Stage],
+    described: list[dict[str, Any]],
+    cache_dir: str | None,
+    vocab: int | None,
+) -> TokenStore | DocumentRows:
+    """The rows of `source` after `stages`, which `described` describes, for a model of `vocab` tokens."""
+    files = [] if isinstance(source, MockSource) else find_files(source.path)
+    cache = Cache(source.path, files, cache_dir)
+    corpora: Sequence[Corpus] = megatron_pairs(files)
+    if files and not corpora:
+        return _tokenized(source, stages, described, cache)
+
+    if own := [stage_name(stage) for stage in stages if stage_function(stage) not in INDEXED]:
+        raise UserError(
+            f"The stage {own[0]} cannot run on {source.path}: Megatron and mock data are read in place. "
+            "Remove the stage, or save those documents as rows of input_ids."
+        )
+    if not vocab:
+        raise UserError(f"{source.path} needs the size of the model's vocabulary. Give load_data vocab_size.")
+    if isinstance(source, MockSource):
+        corpora = [MockCorpus(source, vocab)]
+    max_length = min(
+        filter(None, (each["arguments"].get("max_length") for each in described)), default=NO_LIMIT
+    )
+    description = {"documents": [corpus.fingerprint for corpus in corpora], "max_length": max_length}
+    entry = cache.get(description, partial(write_index, corpora, max_length))
+    rows = DocumentRows(corpora, max_length, vocab, *entry)
+    # Reading a row checks its ids, so another tokenizer's file most likely shows before the model is loaded.
+    for row in range(0, len(rows), 1 + len(rows) // ROWS_PROBED):
+        rows[row]
+    return rows
+
+
+def megatron_pairs(files: list[Path]) -> list[MegatronPair]:
+    prefixes = dict.fromkeys(file.with_suffix("") for file in files if file.suffix in MEGATRON)
+    return list(map(MegatronPair, prefixes))
+
+
+def _tokenized(
+    source: Source, stages: Sequence[Stage], described: list[dict[str, Any]], cache: Cache
+) -> TokenStore:
+    names = [str(file) for file in cache.files]
+    description = {
+        "files": [[file.name, _hash_data(file)] for file in cache.files],
+        "options": {key: value for key, value in vars(source).items() if key not in ("path", "weight")},
+    }
+
+    def write(folder: Path) -> Summary:
+        unread: set[str] = set()
+        chunks = chunk_rows(row for file in cache.files for row in read_rows(file, source, unread))
+        return write_store(folder, run_stages(_with_progress(chunks, cache.files), stages), names, unread)
+
+    # Where no row was too long, what was prepared for fine-tuning serves pretraining too.
+    unsplit = [stage for stage in described if stage["name"] != split_ready_ids.__name__]
+    if unsplit != described and (entry := cache.find(description | {"stages": unsplit})):
+        store = TokenStore(names, *entry)
+        if not store.tally.dropped[TOO_LONG] and not store.tally.truncated:
+            return store
+    return TokenStore(names, *cache.get(description | {"stages": described}, write))
+
+
+def _hash_data(file: Path) -> str:
+    try:
+        return hash_file(file)
+    except OSError as error:
+        raise UserError(f"{file} cannot be read: {error.strerror}. Check its permissions.") from error
+
+
+def _with_progress(chunks: Iterator[list[Row]], files: Sequence[Path]) -> Iterator[list[Row]]:
+    # Only JSONL tells its number of rows without being parsed.
+    total = sum(map(_count_lines, files)) if all(file.suffix == ".jsonl" for file in files) else None
+    with tqdm(desc="Tokenizing", total=total, unit=" rows", delay=0.5, mininterval=0.5) as bar:
+        for chunk in chunks:
+            bar.update(len(chunk))
+            yield chunk
+
+
+def _count_lines(file: Path) -> int:
+    with file.open("rb") as stream:
+        return sum(block.count(b"\n") for block in iter(partial(stream.read, 1 << 20), b""))
