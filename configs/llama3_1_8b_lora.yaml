@@ -6,5 +6,3 @@ optimizer:
   lr: 2e-4
 lora:
   rank: 16
-train:
-  activation_checkpointing: true

@@ -7,5 +7,3 @@ optimizer:
 lora:
   rank: 16
   quantize: nf4
-train:
-  activation_checkpointing: true

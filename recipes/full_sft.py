@@ -3,6 +3,7 @@
 from functools import partial
 from itertools import islice
 
+from torch import Tensor
 from torchdata.nodes import BaseNode, Mapper, PinMemory, Prefetcher
 
 from packtune.config import Config
@@ -11,76 +12,57 @@ from packtune.data.filters import filter_empty_labels, limit_length
 from packtune.data.load import load_data
 from packtune.data.rows import Stage
 from packtune.data.tokenize import tokenize
-from packtune.data.tokenizer import load_tokenizer
 from packtune.launch import run_recipe
 from packtune.model.cost import scheduling_cost
 from packtune.model.decoder import compile_layers
-from packtune.model.spec import DecoderSpec, read_spec
-from packtune.model.vocabulary import fit_vocabulary, untrained_tokens
+from packtune.model.vocabulary import untrained_tokens
 from packtune.model.weights import empty_decoder, init_weights, load_weights
 from packtune.packing.step import Step, pack_step
-from packtune.packing.steps import Cursor, StepRows, count_steps
+from packtune.packing.steps import Cursor, StepRows
 from packtune.training.checkpoint import load_checkpoint
 from packtune.training.evaluation import evaluate
 from packtune.training.gradients import backward, reduce_step, require_finite
-from packtune.training.identity import default_output_dir, identify
-from packtune.training.loggers import check_loggers
+from packtune.training.memory import Backoff
 from packtune.training.meter import Meter
 from packtune.training.metrics import open_log
 from packtune.training.new_tokens import hasten_tokens
 from packtune.training.optimizer import build_optimizer, clip_gradients, set_learning_rate
-from packtune.training.precision import check_device, lower_precision
-from packtune.training.run import Run, finish_run, open_run
-from packtune.training.runtime import require_known_tokens, seed_step, start_runtime
+from packtune.training.precision import lower_precision
+from packtune.training.run import Run, open_run
+from packtune.training.runtime import read_model, seed_step, start_runtime
 from packtune.training.saver import Saver
 from packtune.training.sharding import microbatches, shard
 from packtune.training.world import World, join_world
 
 
 def main(cfg: Config) -> None:
-    check_loggers(cfg.log)
     with join_world(cfg.parallel.replicas) as world:
-        spec = read_spec(cfg.model.path)
-        tokenizer = load_tokenizer(cfg.tokenizer, cfg.model.path)
-        spec = fit_vocabulary(spec, tokenizer)
-        check_device(cfg.train, spec, world.device)
-        cfg.data.max_length = cfg.max_length_for(spec.context_length)
-        cfg.output_dir = cfg.output_dir or default_output_dir(cfg, __file__)
+        spec, tokenizer = read_model(cfg, world)
 
+        # Rows go through these stages once, into a cache. A row that one of them drops is counted.
         stages: list[Stage] = [
             partial(tokenize, tokenizer=tokenizer, train_on=cfg.data.train_on),
             partial(limit_length, max_length=cfg.data.max_length, truncate=cfg.data.truncate),
             filter_empty_labels,
         ]
         data, eval_data = load_data(cfg.data, stages, cfg.train.seed, not world.is_main, spec.vocab_size)
-        require_known_tokens(spec, [data, eval_data])
 
-        steps = cfg.train.steps or count_steps(data, cfg.batch, cfg.train.epochs)
-        identity = identify(cfg, __file__, spec, tokenizer, data, eval_data)
-        tokens = [] if cfg.model.init == "random" else untrained_tokens(spec, cfg.model.path, tokenizer, data)
-        with open_run(cfg, identity, steps, tokenizer, world) as run:
-            if run.state.step < steps:
-                if tokens:
-                    world.say(f"Taking longer steps on tokens new to the model: {tokenizer.decode(tokens)}")
-                train(cfg, spec, tokens, data, eval_data, run, world)
-            finish_run(run, world)
+        # Takes up any checkpoint in the output folder, and exports the model at the end.
+        with open_run(cfg, __file__, spec, tokenizer, data, eval_data, world) as run:
+            if run.steps_left:
+                train(cfg, run, world)
 
 
-def train(
-    cfg: Config,
-    spec: DecoderSpec,
-    tokens: list[int],
-    data: Dataset,
-    eval_data: Dataset | None,
-    run: Run,
-    world: World,
-) -> None:
-    state = run.state
-    runtime = start_runtime(cfg, spec, data, state, world)
+def train(cfg: Config, run: Run, world: World) -> None:
+    spec, state = run.spec, run.state
+    runtime = start_runtime(cfg, spec, run.data, state, world)
     cfg.batch.pack_tokens = runtime.pack_tokens
+    pretrained = cfg.model.init == "pretrained"
+    tokens = untrained_tokens(spec, cfg.model.path, run.tokenizer, run.data) if pretrained else []
 
+    # The model gets its memory only once it is sharded, so no rank ever holds all of it.
     model = empty_decoder(spec, runtime.dtype)
-    model.checkpoint_layers = spec.layers if cfg.train.activation_checkpointing else 0
+    model.checkpoint_layers = runtime.checkpoint_layers
     lower_precision(model, cfg.train, tokens, world)
     if runtime.compile:
         compile_layers(model)
@@ -88,37 +70,39 @@ def train(
     model.to_empty(device=world.device)
     weights = dict(model.named_parameters())
     optimizer = build_optimizer(model, cfg.optimizer, cfg.train.compile)
-    hasten_tokens(optimizer, weights, tokens, spec, cfg.model.path)
+    hasten_tokens(optimizer, weights, tokens, run, cfg.model.path, world)
     if run.checkpoint:
         load_checkpoint(run.checkpoint, weights, optimizer)
-    elif cfg.model.init == "random":
-        init_weights(model, cfg.train.seed)
-    else:
+    elif pretrained:
         load_weights(model, cfg.model.path)
+    else:
+        init_weights(model, cfg.train.seed)
     world.barrier()
 
-    pack_for_this_rank = partial(
-        pack_step, cfg=cfg.batch, cost=scheduling_cost(spec), rank=world.rank, ranks=world.size
-    )
+    # Every rank schedules the whole step alike, and builds its own packs ahead of time.
+    packer = partial(pack_step, cfg=cfg.batch, cost=scheduling_cost(spec), rank=world.rank, ranks=world.size)
 
-    def stream(rows: Dataset, start: Cursor, epochs: int | None = None) -> BaseNode[Step]:
-        batches = StepRows(rows, cfg.batch, start, epochs)
-        steps = Prefetcher(Mapper(batches, pack_for_this_rank), prefetch_factor=2)
+    def stream(rows: Dataset, start: Cursor = Cursor(), epochs: int | None = 1) -> BaseNode[Step]:
+        steps = Prefetcher(Mapper(StepRows(rows, cfg.batch, start, epochs), packer), prefetch_factor=2)
         return PinMemory(steps, "cuda") if world.device.type == "cuda" else steps
 
-    metrics: dict[str, float | None] = {}
-    if eval_data and state.step == 0:
-        metrics["initial_eval_loss"] = evaluate(model, stream(eval_data, Cursor(), epochs=1), world)
+    def passes(step: Step) -> list[Tensor]:
+        """Each loss is divided by the trained tokens of the whole step, so packing cannot change the sum."""
+        packs = microbatches(model, step.packs, world, runtime.reduce_once)
+        return [backward(model(pack) / step.loss_tokens) for pack in packs]
 
-    loader = islice(stream(data, state.cursor), state.steps - state.step)
+    metrics: dict[str, float | None] = {}
+    if run.eval_data and state.step == 0:
+        metrics["initial_eval_loss"] = evaluate(model, stream(run.eval_data), world)
+
     meter = Meter(spec, world, runtime.dtype)
+    backoff = Backoff(model, cfg.batch, packer, world)
     saver = Saver(run, cfg.checkpoint, weights, optimizer, meter, world)
     with saver, open_log(cfg, run, world) as log:
-        for step in meter.timed(loader):
+        for step in meter.timed(islice(stream(run.data, state.cursor, epochs=None), run.steps_left)):
             state = state.after(step)
             seed_step(cfg.train.seed, state.step, world)
-            packs = microbatches(model, step.packs, world, runtime.reduce_once)
-            losses = [backward(model(pack) / step.loss_tokens) for pack in packs]
+            step, losses = backoff.run(passes, step)
             outcome = reduce_step(losses, optimizer, saver.requests(), world)
             require_finite(outcome, state.step, step.locations)
 
@@ -128,8 +112,8 @@ def train(
             optimizer.zero_grad()
 
             metrics |= meter.read(step, state)
-            if eval_data and state.is_due(cfg.train.eval_every):
-                metrics["eval_loss"] = evaluate(model, stream(eval_data, Cursor(), epochs=1), world)
+            if run.eval_data and state.is_due(cfg.train.eval_every):
+                metrics["eval_loss"] = evaluate(model, stream(run.eval_data), world)
             log(step=state.step, loss=outcome.loss, grad_norm=outcome.grad_norm, lr=lr, **metrics)
             metrics.clear()
             if state.is_due(cfg.checkpoint.every) or outcome.save:

@@ -13,7 +13,7 @@ from packtune.config_file import read_tool_arguments
 from packtune.data.dataset import Dataset
 from packtune.data.load import load_data
 from packtune.data.stages import standard_stages
-from packtune.data.tokenizer import Tokenizer, load_tokenizer
+from packtune.data.tokenizer import Tokenizer
 from packtune.launch import friendly_errors, tune_process
 from packtune.model.cost import scheduling_cost
 from packtune.model.decoder import Decoder, compile_layers
@@ -24,8 +24,7 @@ from packtune.model.weights import empty_decoder, init_weights, load_weights
 from packtune.packing.step import pack_step
 from packtune.packing.steps import StepRows, count_steps
 from packtune.training.gradients import backward, squared_norm
-from packtune.training.precision import check_device
-from packtune.training.runtime import Runtime, require_known_tokens, start_runtime
+from packtune.training.runtime import Runtime, read_model, start_runtime
 from packtune.training.state import RunState
 from packtune.training.world import World, local_device
 
@@ -74,7 +73,7 @@ def compute(
     """The first step's passes through a newly loaded model."""
     model = first_model(cfg, tokenizer, data, runtime.dtype, device)
     spec = model.spec
-    model.checkpoint_layers = spec.layers if cfg.train.activation_checkpointing else 0
+    model.checkpoint_layers = runtime.checkpoint_layers
     if runtime.compile:
         compile_layers(model)
     layout = replace(cfg.batch, packing=packing, pack_tokens=runtime.pack_tokens)
@@ -107,14 +106,10 @@ def measure_gaps(result: Result, reference: Result) -> Gaps:
 
 def verify(cfg: Config) -> bool:
     world = World(local_device())
-    tokenizer = load_tokenizer(cfg.tokenizer, cfg.model.path)
-    spec = fit_vocabulary(read_spec(cfg.model.path), tokenizer)
-    cfg.data.max_length = cfg.max_length_for(spec.context_length)
+    cfg.batch.packing, cfg.train.float8 = True, False  # float8's noise would hide a fault
+    spec, tokenizer = read_model(cfg, world)
     stages = standard_stages(cfg.data, tokenizer, isinstance(cfg, PretrainConfig))
     data, _ = load_data(cfg.data, stages, cfg.train.seed, vocab_size=spec.vocab_size)
-    require_known_tokens(spec, [data])
-    cfg.batch.packing, cfg.train.float8 = True, False  # float8's noise would hide a fault
-    check_device(cfg.train, spec, world.device)
     steps = cfg.train.steps or count_steps(data, cfg.batch, cfg.train.epochs)
     runtime = start_runtime(cfg, spec, data, RunState(steps=steps), world)
 

@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import pytest
 import torch
 
@@ -17,15 +15,6 @@ def test_bf16_is_used_only_where_the_cpu_has_it(monkeypatch, features, dtype):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
     assert tuning.compute_dtype("auto", CPU) == dtype
     assert tuning.compute_dtype("fp32", CPU) == torch.float32
-
-
-def test_packs_shrink_with_less_memory_wider_numbers_and_a_larger_model(monkeypatch):
-    def tokens(gigabytes, spec=SMOL, dtype=torch.bfloat16):
-        monkeypatch.setattr(tuning, "memory_per_rank", lambda _: gigabytes * 2**30)
-        return tuning.default_pack_tokens(spec, CPU, dtype)
-
-    assert tokens(512) == tokens(32) > tokens(8) > tokens(8, dtype=torch.float32)
-    assert tokens(8) > tokens(8, replace(SMOL, mlp_size=8192)) >= 256
 
 
 def test_only_long_runs_compile_and_never_without_a_compiler_or_headers(monkeypatch, tmp_path):

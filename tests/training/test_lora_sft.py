@@ -51,7 +51,7 @@ def taught(settings, tmp_path_factory):
 def test_the_adapter_and_the_merged_model_are_the_trained_model(settings, tiny_model, tmp_path):
     base, run = shutil.copytree(tiny_model, tmp_path / "base"), tmp_path / "run"
     output = succeed(*settings, f"model.path={base}", "lora.dropout=0.1", f"output_dir={run}", script=LORA)
-    assert "Also training" not in output and "Warning" not in output
+    assert "new to the model" not in output and "Warning" not in output
     lines = read_metrics(run)
     assert lines[-1]["eval_loss"] < lines[0]["initial_eval_loss"] - 0.1
     assert all(line["computed_tokens"] == line["valid_tokens"] for line in lines)
@@ -193,7 +193,7 @@ def test_settings_that_cannot_work_are_refused_by_name(settings, setting):
 
 @pytest.mark.parametrize(
     ("start", "end"),
-    [("    check_loggers(", "identity = "), ("world.barrier()", "meter = "), ("saver = ", "if __name__")],
+    [("    with join_world(", "spec.vocab_size)"), ("world.barrier()", "meter = "), ("backoff = ", "if __name__")],
 )
 def test_all_recipes_have_the_same_stages_stream_and_loop(start, end):
     texts = [

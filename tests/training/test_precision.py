@@ -222,12 +222,6 @@ def test_a_large_model_needs_no_compiler(monkeypatch):
     assert not build_optimizer(model, OptimizerConfig(state="8bit")).compiled
 
 
-def test_automatic_packs_hold_the_longest_sample(settings, tmp_path):
-    small = "from packtune.training import runtime; runtime.default_pack_tokens = lambda *_: 8"
-    output = succeed(*settings, "train.steps=1", f"output_dir={tmp_path}", before=small)
-    longest = re.search(r"max (\d+)", output)[1]
-    assert f"packs of up to {longest} tokens" in output
-
 
 def test_a_plain_run_does_not_import_torchao(settings, tmp_path):
     succeed(*settings, "train.steps=1", f"output_dir={tmp_path}", before="sys.modules['torchao'] = None")

@@ -21,7 +21,7 @@ def load_data(
     """The training and evaluation rows after `stages`, from the cache if they are there.
 
     Every rank may call this: a file lock lets one of them do the work, and all come to the same verdict.
-    Mock tokens are drawn from the model's `vocab_size`, and Megatron's are checked against it.
+    Mock tokens are drawn from the model's `vocab_size`, and all others are checked against it.
     """
     ledgers = open_ledgers(cfg, stages, vocab_size)
     refusals = [
@@ -31,6 +31,12 @@ def load_data(
     ]
     if refusals:
         raise UserError("The data cannot be used as it is.\n" + "\n\n".join(refusals))
+    largest = max(account.rows.max_token_id for ledger in ledgers for account in ledger.accounts)
+    if vocab_size and largest >= vocab_size:
+        raise UserError(
+            f"The data holds token id {largest}, but the model knows only {vocab_size} tokens. "
+            "Set tokenizer.path to the model's own tokenizer, and make any ready input_ids with it."
+        )
     if not quiet:
         print("\n".join(map(format_ledger, ledgers)), flush=True)
 

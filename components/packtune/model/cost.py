@@ -19,6 +19,8 @@ class LayerCost(NamedTuple):
 
 def layer_cost(spec: DecoderSpec, kind: str) -> LayerCost:
     norm, attention = 2 * spec.hidden_size, 2 * (spec.heads + spec.kv_heads) * spec.head_size
+    if spec.qk_norm:
+        attention += (spec.heads + spec.kv_heads) * spec.head_size
     if kind == MAMBA and (mamba := spec.mamba):
         within = SCAN_CHUNK * (mamba.groups * mamba.state_size + mamba.size)
         states = mamba.size * mamba.state_size

@@ -3,21 +3,18 @@
 import os
 import shutil
 import sysconfig
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 
 from packtune.errors import UserError
-from packtune.model.attention import attention_backend
 from packtune.model.cost import total_cost
 from packtune.model.spec import DecoderSpec
-from packtune.model.tiled_attention import KEPT_KEYS
 
-CPU_PACK_TOKENS = 8192
-GPU_PACK_TOKENS = 32768
-STATE_BYTES = 18  # of a weight: itself, its gradient and two moments in fp32, and a copy in bf16
-# Compiling takes about as long as it saves on this many activations: 100,000 tokens of SmolLM2-135M.
-COMPILING_PAYS_FROM = 2.5e10
+# Compiling takes about as long as it saves on this many activations. On a CPU that is 100,000 tokens of
+# SmolLM2-135M. The GPU's is an estimate: two minutes of an H100.
+COMPILING_PAYS_FROM = {"cpu": 2.5e10, "cuda": 6e12}
 
 
 def has_bf16(device: torch.device) -> bool:
@@ -36,35 +33,17 @@ def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
     )
 
 
-def memory_per_rank(device: torch.device) -> int:
-    if device.type == "cuda":
-        return int(torch.cuda.get_device_properties(device).total_memory)
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return memory // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-
-
-def default_pack_tokens(spec: DecoderSpec, device: torch.device, dtype: torch.dtype) -> int:
-    """Large, since a pass has a cost per weight and computes shared prefixes anew, but well within memory."""
-    memory = memory_per_rank(device)
-    # Where the whole state would not fit, it must be sharded, frozen or in fewer bits.
-    spare = max(memory - STATE_BYTES * spec.parameters, memory // 4)
-    tiled = attention_backend(device, dtype, spec.head_size) == "per-document"
-    kept_scores = spec.heads * KEPT_KEYS // 2 if tiled else 0
-    kept, attending, _ = total_cost(spec)
-    token_bytes = (kept + attending * kept_scores) * dtype.itemsize
-    most = GPU_PACK_TOKENS if device.type == "cuda" else CPU_PACK_TOKENS
-    return min(most, max(256, spare // 3 // token_bytes // 256 * 256))
-
-
 def has_compiler(device: torch.device) -> bool:
-    """Whether torch.compile has what it builds with: Python's headers, and C++ or for a GPU's kernels C."""
+    """Whether torch.compile has what it builds with: Python's headers, and C++ or else C and Triton."""
     variable, usual = ("CC", "gcc") if device.type == "cuda" else ("CXX", "g++")
     header = Path(sysconfig.get_path("include", "posix_prefix"), "Python.h")
+    if device.type == "cuda" and not (
+        find_spec("triton") and torch.cuda.get_device_capability(device)[0] >= 8
+    ):
+        return False  # Triton supports no older GPU.
     return header.exists() and shutil.which(os.environ.get(variable, usual)) is not None
 
 
 def compilation_pays(spec: DecoderSpec, device: torch.device, tokens_left: int) -> bool:
     """Whether compiling can work here, and would win back its own time within the run."""
-    if device.type != "cpu" or not has_compiler(device):
-        return False
-    return tokens_left * total_cost(spec)[0] > COMPILING_PAYS_FROM
+    return tokens_left * total_cost(spec)[0] > COMPILING_PAYS_FROM[device.type] and has_compiler(device)

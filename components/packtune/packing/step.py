@@ -20,8 +20,8 @@ class Step:
     """`packs` are this rank's, and every rank has as many. The counts are over all ranks."""
 
     packs: list[Pack]
-    locations: list[Location]
-    cursor: Cursor
+    batch: Batch
+    pack_tokens: int | None  # what it was packed for
     valid_tokens: int
     loss_tokens: int
     scored_tokens: int  # rows that go through the head: the loss tokens, a shared one once
@@ -30,7 +30,15 @@ class Step:
 
     @property
     def rows(self) -> int:
-        return len(self.locations)
+        return len(self.batch.rows)
+
+    @property
+    def locations(self) -> list[Location]:
+        return [row.location for row in self.batch.rows]
+
+    @property
+    def cursor(self) -> Cursor:
+        return self.batch.cursor
 
     @property
     def computed_tokens(self) -> int:
@@ -49,7 +57,8 @@ def pack_step(batch: Batch, cfg: BatchConfig, cost: Cost = Cost(), rank: int = 0
         samples = sort_by_prefix(samples)
     lengths = [len(sample.input_ids) for sample in samples]
     shared = shared_lengths(samples) if sharing else [0] * len(samples)
-    capacity = cfg.pack_tokens or len(samples) * max(lengths)
+    pack_tokens = cfg.pack_tokens  # Read once, since another thread may lower it.
+    capacity = pack_tokens or len(samples) * max(lengths)
     plan = (
         schedule(lengths, capacity, ranks, cost, shared)
         if cfg.packing
@@ -74,8 +83,8 @@ def pack_step(batch: Batch, cfg: BatchConfig, cost: Cost = Cost(), rank: int = 0
         packs.append(_build(own, rank, cfg.packing, sharing))
     return Step(
         packs=packs,
-        locations=[row.location for row in batch.rows],
-        cursor=batch.cursor,
+        batch=batch,
+        pack_tokens=pack_tokens,
         valid_tokens=sum(lengths),
         loss_tokens=int(sum(np.count_nonzero(sample.trained) for sample in samples)),
         scored_tokens=scored_tokens,

@@ -37,7 +37,7 @@ class TrainConfig:
     float8: bool = False  # for the layers' matrix products
     compile: bool | None = None  # unset: on where it pays
     deterministic: bool = False
-    activation_checkpointing: bool = False
+    activation_checkpointing: bool | None = None  # unset: as few layers as memory demands
     eval_every: int | None = None  # steps; the start and the end are always evaluated
 
     def __post_init__(self) -> None:

@@ -6,21 +6,30 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from packtune.model.spec import DecoderSpec
 from packtune.model.weights import EMBEDDING, HEAD, local_rows, open_weights
+from packtune.training.run import Run
+from packtune.training.world import World
 
 # At the full learning rate, step n moves such a row by up to PACE / sqrt(n) of a typical row's length.
 PACE = 0.2
 
 
 def hasten_tokens(
-    optimizer: Optimizer, weights: Mapping[str, Tensor], tokens: Sequence[int], spec: DecoderSpec, base: str
+    optimizer: Optimizer,
+    weights: Mapping[str, Tensor],
+    tokens: Sequence[int],
+    run: Run,
+    base: str,
+    world: World,
 ) -> None:
     """Lengthen the optimizer's steps on the embedding's and the head's rows for `tokens`.
 
     An untrained stop token can be 20 nats from being said, which a fine-tuning rate would not close in time.
     """
-    for name, read in open_weights(spec, base).items() if tokens else ():
+    if not tokens:
+        return
+    world.say(f"Taking longer steps on tokens new to the model: {run.tokenizer.decode(tokens)}")
+    for name, read in open_weights(run.spec, base).items():
         if name in (EMBEDDING, HEAD):
             factor = PACE * read()[:4096].float().square().mean().sqrt().item() / optimizer.defaults["lr"]
             if name in weights:

@@ -1,27 +1,11 @@
-"""Check and apply the settings that lower a model's precision."""
+"""Apply the settings that lower a model's precision."""
 
 from collections.abc import Sequence
 
-import torch
-
-from packtune.errors import UserError
 from packtune.model.decoder import Decoder
-from packtune.model.float8 import check_float8, use_float8
-from packtune.model.spec import DecoderSpec
-from packtune.model.tuning import has_compiler
+from packtune.model.float8 import use_float8
 from packtune.training.config import TrainConfig
 from packtune.training.world import World
-
-
-def check_device(cfg: TrainConfig, spec: DecoderSpec, device: torch.device) -> None:
-    """Refuse what cannot be computed here, before any data is prepared or weights are fetched."""
-    if cfg.compile and not has_compiler(device):
-        raise UserError(
-            "train.compile needs a compiler and Python's headers. Install g++ (or set CXX) and python3-dev, "
-            "or unset train.compile."
-        )
-    if cfg.float8:
-        check_float8(spec, device)
 
 
 def lower_precision(model: Decoder, cfg: TrainConfig, new_tokens: Sequence[int], world: World) -> None:

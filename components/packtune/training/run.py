@@ -13,13 +13,17 @@ import orjson
 from filelock import FileLock, Timeout
 
 from packtune.config import Config
+from packtune.data.dataset import Dataset
 from packtune.data.tokenizer import Tokenizer
 from packtune.errors import UserError
 from packtune.model.adapter import BASE_MODEL
+from packtune.model.spec import DecoderSpec
+from packtune.packing.steps import count_steps
 from packtune.training.atomic import UNFINISHED, delete, unfinished, writing
 from packtune.training.checkpoint import checkpoint_path, list_checkpoints, read_checkpoint_state
 from packtune.training.export import export_checkpoint, write_base
-from packtune.training.identity import deciding_settings, differences
+from packtune.training.identity import deciding_settings, default_output_dir, differences, identify
+from packtune.training.runtime import check_fit
 from packtune.training.state import RunState, read_state, write_state
 from packtune.training.summary import summarize
 from packtune.training.world import World
@@ -33,24 +37,41 @@ BYSTANDERS = (".*", "*.log", "*.out", "*.err", "log.txt", "lost+found")  # a new
 class Run:
     folder: Path
     state: RunState  # where this process takes up
+    spec: DecoderSpec
+    tokenizer: Tokenizer
+    data: Dataset
+    eval_data: Dataset | None
     write_base: Callable[[Path], None]
 
     @property
     def checkpoint(self) -> Path | None:
         return checkpoint_path(self.folder, self.state.step) if self.state.step else None
 
+    @property
+    def steps_left(self) -> int:
+        return self.state.steps - self.state.step
+
 
 @contextmanager
 def open_run(
     cfg: Config,
-    identity: dict[str, Any],
-    steps: int,
+    recipe: str,
+    spec: DecoderSpec,
     tokenizer: Tokenizer,
+    data: Dataset,
+    eval_data: Dataset | None,
     world: World,
     adapter: dict[str, Any] | None = None,
 ) -> Iterator[Run]:
-    """Hold `cfg.output_dir` for a run of `steps` steps, new or resumed. Refuses rather than overwrite."""
-    folder = Path(cfg.output_dir or "").expanduser()
+    """Hold the output folder for a run, new or resumed, and export its model on leaving.
+
+    Refuses rather than overwrite. `recipe` is the path of the recipe's file.
+    """
+    check_fit(cfg, spec, max(each.longest_sample for each in (data, eval_data) if each), world)
+    cfg.output_dir = cfg.output_dir or default_output_dir(cfg, recipe)
+    folder = Path(cfg.output_dir).expanduser()
+    steps = cfg.train.steps or count_steps(data, cfg.batch, cfg.train.epochs)
+    identity = identify(cfg, recipe, spec, tokenizer, data, eval_data)
     state = RunState(steps=steps, identity=identity, stop_ids=list(tokenizer.stop_ids), adapter=adapter)
     with _claim(folder) if world.is_main else nullcontext():
         if world.is_main:
@@ -67,13 +88,15 @@ def open_run(
             )
         if 0 < state.step < steps:
             world.say(f"Resuming {folder} after step {state.step} of {steps}.")
-        yield Run(folder, state, partial(write_base, model_path=cfg.model.path, tokenizer=tokenizer))
+        base = partial(write_base, model_path=cfg.model.path, tokenizer=tokenizer)
+        run = Run(folder, state, spec, tokenizer, data, eval_data, base)
+        yield run
+        if world.is_main:
+            _finish(run, world)
 
 
-def finish_run(run: Run, world: World) -> None:
+def _finish(run: Run, world: World) -> None:
     """Export the last checkpoint as `model/` and any `adapter/`, unless that is done, and sum the run up."""
-    if not world.is_main:
-        return
     final = checkpoint_path(run.folder, run.state.steps)
     model, adapter = run.folder / "model", run.folder / "adapter"
     whole = model.exists() and (adapter.exists() or not run.state.adapter)

@@ -2,24 +2,23 @@
 
 import math
 import os
-from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
-from packtune.config import Config
+from packtune.config import Config, ConfigWithLora
 from packtune.data.dataset import Dataset
+from packtune.data.tokenizer import Tokenizer, load_tokenizer
 from packtune.errors import UserError
 from packtune.model.attention import attention_backend
 from packtune.model.cost import scheduling_cost
-from packtune.model.spec import DecoderSpec
-from packtune.model.tuning import (
-    compilation_pays,
-    compute_dtype,
-    default_pack_tokens,
-    has_compiler,
-    memory_per_rank,
-)
+from packtune.model.float8 import check_float8
+from packtune.model.spec import DecoderSpec, read_spec
+from packtune.model.tuning import compilation_pays, compute_dtype, has_compiler
+from packtune.model.vocabulary import fit_vocabulary
+from packtune.training.footprint import Footprint
+from packtune.training.loggers import check_loggers
+from packtune.training.memory import fit_passes, memory_per_rank, require_memory
 from packtune.training.meter import device_name
 from packtune.training.state import RunState
 from packtune.training.world import World
@@ -29,6 +28,7 @@ from packtune.training.world import World
 class Runtime:
     dtype: torch.dtype
     pack_tokens: int
+    checkpoint_layers: int
     compile: bool
     reduce_once: bool
 
@@ -37,13 +37,31 @@ class Runtime:
         return "bf16" if self.dtype == torch.bfloat16 else "fp32"
 
 
-def require_known_tokens(spec: DecoderSpec, datasets: Iterable[Dataset | None]) -> None:
-    largest = max(data.max_token_id for data in datasets if data)
-    if largest >= spec.vocab_size:
+def read_model(cfg: Config, world: World) -> tuple[DecoderSpec, Tokenizer]:
+    """The model's shape and its tokenizer, without its weights. They settle `cfg.data.max_length`.
+
+    Settings that cannot work here are refused now, before any data is prepared.
+    """
+    check_loggers(cfg.log)
+    spec = read_spec(cfg.model.path)
+    tokenizer = load_tokenizer(cfg.tokenizer, cfg.model.path)
+    if cfg.train.compile and not has_compiler(world.device):
         raise UserError(
-            f"The data holds token id {largest}, but the model knows only {spec.vocab_size} tokens. "
-            "Set tokenizer.path to the model's own tokenizer, and make any ready input_ids with it."
+            "train.compile needs a compiler and Python's headers, and on a GPU Triton. Install g++ (or set "
+            "CXX) and python3-dev, or unset train.compile."
         )
+    if cfg.train.float8:
+        check_float8(spec, world.device)
+    cfg.data.max_length = cfg.max_length_for(spec.context_length)
+    return fit_vocabulary(spec, tokenizer), tokenizer
+
+
+def check_fit(cfg: Config, spec: DecoderSpec, longest_sample: int, world: World) -> None:
+    """Refuse a run that would not fit even with the smallest packs."""
+    compiled = cfg.train.compile is not False and has_compiler(world.device)
+    footprint, memory = _footprint(cfg, spec, compiled, world), memory_per_rank(world.device)
+    checkpointing = cfg.train.activation_checkpointing is not False
+    require_memory(footprint, memory, longest_sample, _splits(cfg, spec), checkpointing)
 
 
 def start_runtime(cfg: Config, spec: DecoderSpec, data: Dataset, state: RunState, world: World) -> Runtime:
@@ -52,27 +70,8 @@ def start_runtime(cfg: Config, spec: DecoderSpec, data: Dataset, state: RunState
     if cfg.train.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
-    dtype = compute_dtype(cfg.train.precision, world.device)
-    # To repeat bit for bit, a resumed run must choose as it did at its start.
-    steps_left = state.steps - (0 if cfg.train.deterministic else state.step)
-    step_tokens = cfg.batch.tokens or data.row_tokens.mean() * min(cfg.batch.size or 1, len(data))
-    pays = compilation_pays(spec, world.device, int(steps_left * step_tokens / world.size))
-    if cfg.train.float8 and world.device.type == "cuda":
-        pays = has_compiler(world.device)  # It fuses the casts.
-    fits = spec.parameters * (dtype.itemsize + 4) <= memory_per_rank(world.device) / 4
-    splits = cfg.batch.packing and not scheduling_cost(spec).recurrent
-    # Memory must hold a rank's part of the longest sample anyway.
-    longest = math.ceil(data.longest_sample / (world.size if splits else 1))
-    pack_tokens = max(default_pack_tokens(spec, world.device, dtype), longest)
-    runtime = Runtime(
-        dtype=dtype,
-        pack_tokens=cfg.batch.pack_tokens or pack_tokens,
-        compile=pays if cfg.train.compile is None else cfg.train.compile,
-        reduce_once=fits if cfg.parallel.reduce_once is None else cfg.parallel.reduce_once,
-    )
-    runtime = world.gather(runtime)[0]
-    attention = attention_backend(world.device, dtype, spec.head_size)
-    world.say(_describe(runtime, attention if cfg.batch.packing else "padded, dense-mask", world))
+    runtime = world.gather(_choose(cfg, spec, data, state, world))[0]
+    world.say(_describe(runtime, cfg, spec, world))
     if world.size > 1 and scheduling_cost(spec).recurrent:
         world.say("A model with Mamba layers cannot split a sample across ranks, so each must fit on one.")
     if data.longest_sample > spec.context_length:
@@ -90,9 +89,64 @@ def seed_step(seed: int, step: int, world: World) -> None:
         torch.cuda.manual_seed(mixed)
 
 
-def _describe(runtime: Runtime, attention: str, world: World) -> str:
+def _choose(cfg: Config, spec: DecoderSpec, data: Dataset, state: RunState, world: World) -> Runtime:
+    rank_tokens = (
+        cfg.batch.tokens or data.row_tokens.mean() * min(cfg.batch.size or 1, len(data))
+    ) / world.size
+    # To repeat bit for bit, a resumed run must choose as it did at its start.
+    steps_left = state.steps - (0 if cfg.train.deterministic else state.step)
+    compiled = cfg.train.compile
+    if compiled is None and cfg.train.float8 and world.device.type == "cuda":
+        compiled = has_compiler(world.device)  # It fuses the casts.
+    elif compiled is None:
+        compiled = compilation_pays(spec, world.device, int(steps_left * rank_tokens))
+
+    footprint, memory = _footprint(cfg, spec, compiled, world), memory_per_rank(world.device)
+    if cfg.parallel.reduce_once is None:
+        once = replace(footprint, reduce_once=True)
+        footprint = once if once.gathered() <= memory / 4 and once.state() <= memory / 2 else footprint
+    longest = math.ceil(data.longest_sample / (world.size if _splits(cfg, spec) else 1))
+    given = min(cfg.batch.pack_tokens or 0, math.ceil(rank_tokens))
+    pack_tokens, checkpoint_layers = fit_passes(
+        footprint,
+        memory,
+        max(longest, given),
+        cfg.batch.pack_tokens or math.ceil(rank_tokens),
+        cfg.train.activation_checkpointing,
+    )
+    pack_tokens = cfg.batch.pack_tokens or pack_tokens
+    return Runtime(footprint.dtype, pack_tokens, checkpoint_layers, compiled, footprint.reduce_once)
+
+
+def _splits(cfg: Config, spec: DecoderSpec) -> bool:
+    return cfg.batch.packing and scheduling_cost(spec).heads > 0
+
+
+def _footprint(cfg: Config, spec: DecoderSpec, compiled: bool, world: World) -> Footprint:
+    dtype = compute_dtype(cfg.train.precision, world.device)
+    return Footprint(
+        spec,
+        dtype,
+        on_gpu=world.device.type == "cuda",
+        flash=attention_backend(world.device, dtype, spec.head_size) != "per-document",
+        compiled=compiled,
+        ranks=world.size,
+        replicas=world.replicas,
+        reduce_once=bool(cfg.parallel.reduce_once),
+        lora=cfg.lora if isinstance(cfg, ConfigWithLora) else None,
+        bf16_weights=cfg.train.bf16_weights,
+        eight_bit=cfg.optimizer.state == "8bit",
+    )
+
+
+def _describe(runtime: Runtime, cfg: Config, spec: DecoderSpec, world: World) -> str:
     ranks = f"{world.size} ranks on " if world.size > 1 else ""
+    kernel = attention_backend(world.device, runtime.dtype, spec.head_size)
+    count = runtime.checkpoint_layers
+    checkpointed = f"{count} of {spec.layers} layers checkpointed, " if count else ""
     return (
-        f"Using {ranks}{device_name(world.device)}, {runtime.precision}, {attention} attention, "
-        f"packs of up to {runtime.pack_tokens:,} tokens, {'compiled' if runtime.compile else 'not compiled'}."
+        f"Using {ranks}{device_name(world.device)}, {runtime.precision}, "
+        f"{kernel if cfg.batch.packing else 'padded, dense-mask'} attention, "
+        f"packs of up to {runtime.pack_tokens:,} tokens, {checkpointed}"
+        f"{'compiled' if runtime.compile else 'not compiled'}."
     )

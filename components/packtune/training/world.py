@@ -81,7 +81,8 @@ def join_world(replicas: int = 1) -> Iterator[World]:
         raise UserError(f"parallel.replicas is {replicas}. It must divide the number of ranks, {size}.")
     device = local_device()
     if size == 1:
-        yield World(device)
+        with _explaining_memory():
+            yield World(device)
         return
     store, rank, _ = next(rendezvous("env://"))
     # The store outlives the processes when torchrun restarts them.
@@ -91,10 +92,22 @@ def join_world(replicas: int = 1) -> Iterator[World]:
         "nccl" if device.type == "cuda" else "gloo", store=store, rank=rank, world_size=size
     )
     world = World(device, rank, size, replicas, _new_host_group())
-    with _failing_together(store, rank):
+    with _failing_together(store, rank), _explaining_memory():
         yield world
         world.barrier()
     dist.destroy_process_group()
+
+
+@contextmanager
+def _explaining_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise UserError(
+            "The device ran out of memory. If no other program is using it, set "
+            "train.activation_checkpointing=true, or lower batch.pack_tokens or data.max_length. "
+            f"torch says: {error}"
+        ) from None
 
 
 def _new_host_group() -> Any:
