@@ -219,7 +219,7 @@ def save_model(
 
     stops = generation.get("eos_token_id")
     stops = [] if stops is None else stops if isinstance(stops, list) else [stops]
-    generation["eos_token_id"] = list(dict.fromkeys([*stops, *stop_ids]))
+    generation["eos_token_id"] = list(dict.fromkeys([*stops, *stop_ids])) or None
     generation.pop("_from_model_config", None)  # With it, transformers may prefer config.json's stop token.
     documents = {"config.json": config, "generation_config.json": generation}
     if len(shards) > 1:
