@@ -193,7 +193,11 @@ def test_settings_that_cannot_work_are_refused_by_name(settings, setting):
 
 @pytest.mark.parametrize(
     ("start", "end"),
-    [("    with join_world(", "spec.vocab_size)"), ("world.barrier()", "meter = "), ("backoff = ", "if __name__")],
+    [
+        ("    with join_world(", "spec.vocab_size)"),
+        ("world.barrier()", "meter = "),
+        ("backoff = ", "if __name__"),
+    ],
 )
 def test_all_recipes_have_the_same_stages_stream_and_loop(start, end):
     texts = [

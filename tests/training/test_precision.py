@@ -1,7 +1,6 @@
 """8-bit state, bf16 weights and float8: against torch and torchao, then in real runs."""
 
 import copy
-import re
 import shutil
 
 import pytest
@@ -220,7 +219,6 @@ def test_a_large_model_needs_no_compiler(monkeypatch):
     assert build_optimizer(model, OptimizerConfig(state="8bit")).compiled
     monkeypatch.setenv("CXX", "absent")
     assert not build_optimizer(model, OptimizerConfig(state="8bit")).compiled
-
 
 
 def test_a_plain_run_does_not_import_torchao(settings, tmp_path):
