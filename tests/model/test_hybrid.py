@@ -23,7 +23,7 @@ from packtune.model.scan import convolve, scan
 from packtune.model.spec import SCAN_CHUNK, read_spec, spec_from_config
 from packtune.model.weights import empty_decoder, init_weights, load_model, save_model, weight_shapes
 from packtune.packing.config import BatchConfig
-from packtune.packing.pack import filler, pack, pad
+from packtune.packing.pack import filler, pack, pack_part, pad
 from packtune.packing.step import pack_step
 
 # name: (arguments for transformers, edits to the config.json that it writes; None removes a key)
@@ -148,12 +148,13 @@ def test_documents_change_no_bit_of_each_other_and_pass_no_gradient(folder, dtyp
     assert gradient.count_nonzero() == gradient[own].count_nonzero() > 0
 
 
-def test_shared_prefixes_are_turned_off_and_refused(model):
+def test_shared_prefixes_are_turned_off_and_parts_of_samples_refused(model):
     samples = [sample([1] * 40 + [2]), sample([1] * 40 + [3])]
     step = pack_step(batch_of(samples), BatchConfig(pack_tokens=512), scheduling_cost(model.spec))
     assert step.computed_tokens == step.valid_tokens
-    with pytest.raises(ValueError, match="share"):
-        model(pack(samples, share_prefixes=True))
+    for packed in (pack(samples, share_prefixes=True), pack_part(samples[0], 1, 2)):
+        with pytest.raises(ValueError, match="whole samples"):
+            model(packed)
 
 
 def test_only_models_without_mamba_layers_can_be_split(tiny_model):

@@ -9,11 +9,11 @@ import torch
 from hybrids import write_hybrid
 from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
+from training.jobs import ROOT, assert_same_run, read_metrics, read_weights, refuse, succeed
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from packtune.model.weights import load_model
 from packtune.packing.pack import pack
-from training.jobs import ROOT, assert_same_run, read_metrics, read_weights, refuse, succeed
 
 LORA = ROOT / "recipes" / "lora_sft.py"
 SAMPLE = tiny.random_samples([150])[0]

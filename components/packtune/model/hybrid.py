@@ -47,8 +47,8 @@ class MambaLayer(_Layer):
         self.mixer.norm = RMSNorm(spec.mamba.size, spec.norm_eps, spec.mamba.groups)
 
     def forward(self, x: Tensor, _: Tensor, __: Tensor, documents: Documents, rows: Tensor | None) -> Tensor:
-        if documents.key_rows is not None:
-            raise ValueError("A Mamba layer cannot share prefixes. Pack with share_prefixes=False.")
+        if documents.key_rows is not None or documents.split:
+            raise ValueError("A Mamba layer needs whole samples: none may share a prefix or be split.")
         bounds, tokens = documents.query_bounds, len(x)
         starts = bounds[:-1].repeat_interleave(bounds.diff(), output_size=tokens)
         # Whole chunks, and at least two: the compiler makes a special case of any size of 1.
@@ -64,17 +64,17 @@ class MambaLayer(_Layer):
         self, x: Tensor, positions: Tensor, taps: Sequence[Tensor], dynamics: Sequence[Tensor]
     ) -> Tensor:
         assert x.shape[1] == positions.shape[1] == SCAN_CHUNK  # The compiler then takes it for a constant.
-        spec, conv, (rates, dt_bias, skips) = self.spec, self.mixer.conv1d, dynamics
+        spec, bias, (rates, dt_bias, skips) = self.spec, self.mixer.conv1d.bias, dynamics
         projected = self.mixer.in_proj(self.norm(x).flatten(0, 1)).unflatten(0, positions.shape)
         gate, inputs, dt = projected.split([spec.size, spec.channels, spec.heads], -1)
-        inputs = silu(convolve(inputs, taps, conv.bias, positions)).to(x.dtype)
+        inputs = silu(convolve(inputs, taps, None if bias is None else bias.to(x.dtype), positions))
         values, writes, reads = inputs.split([spec.size, *[spec.groups * spec.state_size] * 2], -1)
         values = values.unflatten(-1, (spec.heads, -1))
         writes, reads = writes.unflatten(-1, (spec.groups, -1)), reads.unflatten(-1, (spec.groups, -1))
         dt = softplus(dt + dt_bias).clamp(*spec.dt_limits)
         scanned = scan(values, dt, rates, writes, reads, positions).addcmul(values, skips[:, None])
-        mixed: Tensor = self.mixer.norm(scanned.flatten(2) * silu(gate.float()))
-        return mixed.to(x.dtype).flatten(0, 1)
+        mixed: Tensor = self.mixer.norm(scanned.flatten(2).to(x.dtype) * silu(gate))
+        return mixed.flatten(0, 1)
 
     def finish(self, x: Tensor, mixed: Tensor) -> Tensor:
         return x.add(self.mixer.out_proj(mixed))

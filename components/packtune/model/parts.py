@@ -46,6 +46,6 @@ class RMSNorm(nn.Module):
         self.weight, self.eps, self.groups = nn.Parameter(torch.ones(size)), eps, groups
 
     def forward(self, x: Tensor) -> Tensor:
-        wide = x.float().unflatten(-1, (self.groups, -1))
+        wide: Tensor = x.float().unflatten(-1, (self.groups, -1))
         normal = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + self.eps)
         return (normal.flatten(-2) * self.weight).to(x.dtype)

@@ -10,23 +10,51 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 FORGOTTEN = -40.0  # Log-decays stop here, short of the denormal numbers that slow a CPU down.
 
 
 def convolve(x: Tensor, taps: Sequence[Tensor], bias: Tensor | None, positions: Tensor) -> Tensor:
-    """The causal convolution of each channel of x [..., channels] with taps [width, channels]."""
+    """The causal convolution of each channel of x [..., channels] with fp32 taps [width, channels]."""
+    output: Tensor = _Convolve.apply(x, positions, bias, *taps)  # type: ignore[no-untyped-call]
+    return output
 
-    def by_chunk(weight: Tensor) -> Tensor:
-        """Its gradient is then summed a chunk at a time, which stays in a CPU's cache."""
-        return weight.expand(len(x), 1, -1)
 
-    total, padded = x * by_chunk(taps[-1]), pad(x.flatten(0, 1), (0, 0, len(taps) - 1, 0))
+class _Convolve(torch.autograd.Function):
+    """Keeps only its input, where autograd would keep a copy for each tap, and compiles to plainer loops."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, positions: Tensor, bias: Tensor | None, *taps: Tensor) -> Tensor:
+        ctx.save_for_backward(x, positions, *taps)
+        total = _filter(x, taps, positions, 1)
+        return (total if bias is None else total + bias).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, positions, *taps = ctx.saved_tensors
+        inputs = [1, *(_shift(x, positions, back) for back in reversed(range(len(taps))))]
+        # A chunk at a time first, which stays in a CPU's cache.
+        weights = (
+            (gradient * each).sum(1, dtype=torch.float32).sum(0) if needed else None
+            for each, needed in zip(inputs, ctx.needs_input_grad[2:], strict=True)
+        )
+        return _filter(gradient, taps, positions, -1).to(x.dtype), None, *weights
+
+
+def _filter(x: Tensor, taps: Sequence[Tensor], positions: Tensor, direction: int) -> Tensor:
+    total = x * taps[-1]
     for back in range(1, len(taps)):
-        earlier = padded[len(taps) - 1 - back : -back].view(x.shape) * (positions[..., None] >= back)
-        total = total.addcmul(earlier, by_chunk(taps[-1 - back]))
-    return total if bias is None else total + by_chunk(bias.to(x.dtype).float())
+        total.addcmul_(_shift(x, positions, direction * back), taps[-1 - back])
+    return total
+
+
+def _shift(x: Tensor, positions: Tensor, back: int) -> Tensor:
+    """For each token, the one that came `back` before it in its document, or zeros."""
+    if not back:
+        return x
+    rows = (torch.arange(positions.numel(), device=x.device) - back).clamp(0, positions.numel() - 1)
+    inside = positions.flatten().index_select(0, rows).view(positions.shape) == positions - back
+    return x.flatten(0, 1).index_select(0, rows).view(x.shape) * inside[..., None]
 
 
 def scan(x: Tensor, dt: Tensor, rates: Tensor, writes: Tensor, reads: Tensor, positions: Tensor) -> Tensor:
