@@ -4,7 +4,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from tiny import write_chats
+from hybrids import write_hybrid
+from tiny import write_chats, write_tokenizer
 
 BENCH = Path(__file__).parents[2] / "tools" / "bench"
 
@@ -28,6 +29,22 @@ def test_thirty_steps_side_by_side_follow_the_curve_of_trl(tiny_model, tmp_path)
     assert len(ours) == 30
     assert ours[-1][0] < 0.7 * ours[0][0]
     for step, expected in zip(ours, theirs, strict=True):
+        assert step == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_packed_hybrid_follows_the_curve_of_transformers_on_padded_rows(tmp_path):
+    write_tokenizer(model := write_hybrid(tmp_path / "hybrid"))
+    peer = "transformers --weights=float32 --precision=fp32 --rows-per-pass=2 --chunk=32"
+    output = bench(
+        "train.py",
+        write_chats(tmp_path / "chats.jsonl", 1000),
+        *("--model", model, "--rows", 4, "--lr", 3e-3, "--warmup", 1, "--steps", 9),
+        *("--contestants", "packtune train.precision=fp32", peer),
+    )
+    steps = [tuple(map(float, found)) for found in re.findall(r"loss (\S+)  grad_norm (\S+)", output)]
+    assert len(steps) == 20
+    for step, expected in zip(steps[::2], steps[1::2], strict=True):
         assert step == pytest.approx(expected, rel=1e-3)
 
 

@@ -1,4 +1,4 @@
-"""Train with TRL's SFTTrainer or Unsloth's, and write one line of metrics per step.
+"""Train with TRL, Unsloth or a bare loop on transformers' model, and write one line of metrics per step.
 
 train.py starts this, perhaps in another environment, which needs only `packtune.launch` of ours.
 """
@@ -17,18 +17,21 @@ LINEAR_LAYERS = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("library", choices=["trl", "unsloth"])
+    parser.add_argument("library", choices=["trl", "unsloth", "transformers"])
     parser.add_argument("--model", required=True)
     parser.add_argument("--data", required=True, help="JSONL, trained in its order")
     parser.add_argument("--output", type=Path, required=True)
     parser.add_argument("--rows", type=int, required=True, help="rows in a step")
     parser.add_argument("--lr", type=float, required=True)
-    parser.add_argument("--rows-per-pass", type=int, default=1, help="they are joined, without padding")
+    parser.add_argument(
+        "--rows-per-pass", type=int, default=1, help="joined; for transformers, sorted and padded"
+    )
     parser.add_argument("--weights", choices=["bfloat16", "float32"], default="bfloat16")
     parser.add_argument("--precision", choices=["bf16", "fp32"], default="bf16")
     parser.add_argument("--attention", choices=["sdpa", "eager"], default="sdpa")
     parser.add_argument("--pad-to", type=int, help="round each pass up, so that the same shapes recur")
     parser.add_argument("--lora", type=int, metavar="RANK", help="adapters on all linear layers")
+    parser.add_argument("--chunk", type=int, help="of a hybrid's scan")
     parser.add_argument("--compile", action="store_true")
     return parser.parse_args()
 
@@ -47,9 +50,10 @@ def load_model(args: argparse.Namespace) -> tuple[Any, Any]:
         "lora_alpha": 2 * (args.lora or 0),
         "target_modules": LINEAR_LAYERS,
     }
-    if args.library == "trl":
+    if args.library != "unsloth":
+        chunk = {"chunk_size": args.chunk} if args.chunk else {}
         model: Any = AutoModelForCausalLM.from_pretrained(
-            args.model, dtype=dtype, attn_implementation=args.attention
+            args.model, dtype=dtype, attn_implementation=args.attention, **chunk
         )
         if args.lora:
             from peft import LoraConfig, get_peft_model
@@ -70,10 +74,53 @@ def load_model(args: argparse.Namespace) -> tuple[Any, Any]:
     return model, tokenizer
 
 
+def write_metrics(folder: Path, started: float, **metrics: Any) -> None:
+    with (folder / "metrics.jsonl").open("a") as file:
+        print(json.dumps({**metrics, "step_time": time.perf_counter() - started}), file=file)
+
+
+def bare_loop(model: Any, args: argparse.Namespace) -> None:
+    """Rows are padded, never joined: a hybrid's state would run on from one into the next."""
+    import torch
+
+    def padded(rows: list[dict[str, list[int]]], key: str, filler: int) -> torch.Tensor:
+        width = max(len(row[key]) for row in rows)
+        width += -width % (args.pad_to or 1)
+        return torch.tensor([row[key] + [filler] * (width - len(row[key])) for row in rows])
+
+    if args.compile:
+        torch._dynamo.config.recompile_limit = 64
+        model.loss_function = torch.compile(model.loss_function, dynamic=True)
+        for layer in model.model.layers:
+            layer.compile(dynamic=True)
+    optimizer = torch.optim.AdamW(model.train().parameters(), args.lr, weight_decay=0, fused=True)
+    data = [json.loads(line) for line in Path(args.data).read_bytes().splitlines()]
+    args.output.mkdir()
+    for first in range(0, len(data), args.rows):
+        started, loss = time.perf_counter(), 0.0
+        step = sorted(data[first : first + args.rows], key=lambda row: len(row["labels"]))
+        trained = sum(label != -100 for row in step for label in row["labels"][1:])
+        for row in range(0, len(step), args.rows_per_pass):
+            rows = step[row : row + args.rows_per_pass]
+            # Padding follows the tokens, so it needs no mask.
+            ids, labels = padded(rows, "input_ids", 0), padded(rows, "labels", -100)
+            with torch.autocast("cpu", enabled=args.precision == "bf16"):  # Else the scan is in fp32.
+                share = model(ids, labels=labels, num_items_in_batch=torch.tensor(trained)).loss
+            share.backward()
+            loss += share.item()
+        grad_norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item()
+        optimizer.step()
+        optimizer.zero_grad()
+        write_metrics(args.output, started, loss=loss, grad_norm=grad_norm)
+
+
 def main(args: argparse.Namespace) -> None:
     keep_freed_memory()
     model, tokenizer = load_model(args)
     model.config.use_cache = False  # With a cache, joined rows would see each other.
+    if args.library == "transformers":
+        bare_loop(model, args)
+        return
     import torch
     from datasets import load_dataset
     from transformers import TrainerCallback
@@ -86,9 +133,7 @@ def main(args: argparse.Namespace) -> None:
             self.started = time.perf_counter()
 
         def on_log(self, *_: Any, **given: Any) -> None:
-            line = {**given["logs"], "step_time": time.perf_counter() - self.started}
-            with (args.output / "metrics.jsonl").open("a") as file:
-                print(json.dumps(line), file=file)
+            write_metrics(args.output, self.started, **given["logs"])
 
     config = SFTConfig(
         output_dir=str(args.output),

@@ -26,7 +26,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from workloads import ROWS_PER_STEP, write_workload
+from workloads import HYBRIDS, ROWS_PER_STEP, SMOL, write_hybrid, write_workload
 
 import packtune
 from packtune.config import Config
@@ -44,6 +44,7 @@ BEST_SETTINGS = {
     "short": [f"{peer} --rows-per-pass=2" for peer in ROW_BY_ROW],
     "long": ["trl", "unsloth"],  # Eager attention would not fit in memory.
 }
+BEST_FOR_HYBRIDS = "transformers --chunk=64"  # Compiled, it builds a new graph on most steps.
 
 
 @dataclass
@@ -186,6 +187,8 @@ def race(runs: list[Run], valid_tokens: list[int], warmup: int) -> None:
 
 
 def main(args: argparse.Namespace, scratch: Path) -> None:
+    if args.model in HYBRIDS:
+        args.model = write_hybrid(args.model, scratch / args.model)
     if Path(args.model).exists():
         args.model = str(Path(args.model).resolve())
     args.rows = args.rows or ROWS_PER_STEP.get(args.workload, 32)
@@ -198,6 +201,8 @@ def main(args: argparse.Namespace, scratch: Path) -> None:
     args.peer_data = file if args.raw else tokenized
 
     peers = BEST_SETTINGS.get(args.workload, ROW_BY_ROW)
+    if read_spec(args.model).pattern:
+        peers = [BEST_FOR_HYBRIDS]
     installed = [name for name in peers if args.unsloth_python or "unsloth" not in name]
     with ExitStack() as stack:
         runs = []
@@ -213,7 +218,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("workload", help=f"{', '.join(ROWS_PER_STEP)}, or a data file")
     add("--data", type=Path, default=Path(), help="holds gsm8k_train.jsonl and oasst_chats.jsonl")
-    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    add("--model", default=SMOL, help=f"a hub id, a folder, or a random {' or '.join(HYBRIDS)}")
     add("--lora", type=int, default=0, metavar="RANK", help="train adapters on all linear layers")
     add("--lr", type=float, default=2e-5)
     add("--rows", type=int, help="rows in a step")
