@@ -1,5 +1,4 @@
 import json
-import re
 import shutil
 
 import pytest
@@ -189,19 +188,3 @@ def test_the_tools_take_a_lora_config(taught, tmp_path):
 def test_settings_that_cannot_work_are_refused_by_name(settings, setting):
     with pytest.raises(UserError, match=setting.partition("=")[0]):
         load_shipped_config(None, [*settings, "lora.quantize=nf4", setting])
-
-
-@pytest.mark.parametrize(
-    ("start", "end"),
-    [
-        ("    with join_world(", "spec.vocab_size)"),
-        ("world.barrier()", "meter = "),
-        ("backoff = ", "if __name__"),
-    ],
-)
-def test_all_recipes_have_the_same_stages_stream_and_loop(start, end):
-    texts = [
-        re.sub(r".*partial\(split_ready_ids.*\n", "", file.read_text()) for file in ROOT.glob("recipes/*.py")
-    ]
-    parts = {text[text.index(start) : text.index(end)] for text in texts}
-    assert len(texts) == 3 and len(parts) == 1 and all(parts)

@@ -149,7 +149,9 @@ def pad(samples: Sequence[Sample]) -> Pack:
 def filler() -> Pack:
     """A pack of no weight, for a rank that has no samples but must join the others' collectives."""
     tiny = pack([Sample(np.zeros(FILLER_TOKENS, dtype=np.int32), np.arange(FILLER_TOKENS) > 0)])
-    return replace(tiny, target_counts=torch.zeros_like(tiny.target_counts))
+    return replace(
+        tiny, target_counts=torch.zeros_like(tiny.target_counts), target_order=tiny.target_order[:0]
+    )
 
 
 def _paths(lengths: Sequence[int], shared: Sequence[int]) -> list[NDArray[np.int64]]:

@@ -17,7 +17,7 @@ def shard(model: Decoder, world: World) -> None:
     if world.size == 1:
         return
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 
     form_groups()
     shape = (world.replicas, world.size // world.replicas)
@@ -28,6 +28,7 @@ def shard(model: Decoder, world: World) -> None:
         # The loss is already divided by the trained tokens of all ranks, so gradients are summed.
         sharded.set_gradient_divide_factor(1.0)
         sharded.set_force_sum_reduction_for_comms(True)
+    register_fsdp_forward_method(model, "log_probs")
 
 
 def microbatches(model: Any, packs: Sequence[Pack], world: World, reduce_once: bool) -> Iterator[Pack]:
