@@ -1,18 +1,64 @@
 import re
+import shlex
+import shutil
 from pathlib import Path
 
 import pytest
+import tiny
+from corpora import write_pair
+from training.jobs import succeed
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-@pytest.mark.parametrize("page", ["packing.md", "models.md"])
+@pytest.mark.parametrize("page", ["packing.md", "models.md", "masks.md"])
 def test_the_examples_run(page, tiny_model):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
     assert examples
     for example in examples:
         exec(example.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny_model)), {})
+
+
+def commands_in(page):
+    blocks = "".join(page.read_text().split("```")[1::2]).replace("\\\n", " ")
+    return [
+        shlex.split(line, comments=True)[1:] for line in blocks.splitlines() if line.startswith("packtune ")
+    ]
+
+
+@pytest.fixture(scope="module")
+def desk(tiny_model, tmp_path_factory):
+    """A folder with the files that the manual's commands name, and a finished run."""
+    folder = tmp_path_factory.mktemp("desk")
+    for name in ("my", "chats", "gsm8k_train", "held_out"):
+        tiny.write_chats(folder / f"{name}.jsonl", 12)
+    for name in ("my", "shakespeare"):
+        (folder / f"{name}.txt").write_text(tiny.VOCABULARY * 200)
+    (folder / "data").mkdir()
+    write_pair(folder / "data/web_text_document", [[5, 6, 7]] * 200)
+    (folder / "my.yaml").write_text(f"model: {{path: {tiny_model}}}\ndata: {{train: my.jsonl}}")
+    succeed("--config=my.yaml", "train.steps=1", "output_dir=runs/my-run", cwd=folder)
+    (folder / "runs/my-run/checkpoints/step-000001").rename(folder / "runs/my-run/checkpoints/step-000400")
+    return folder
+
+
+@pytest.mark.parametrize("page", filter(commands_in, PAGES), ids=lambda page: page.name)
+def test_the_commands_run(page, desk, tiny_model, tmp_path):
+    """On the tiny model, for one step, on one rank."""
+    folder = shutil.copytree(desk, tmp_path / "desk")
+    for words in commands_in(page):
+        line = re.sub(r"(Qwen|HuggingFaceTB)/[\w.-]+", str(tiny_model), shlex.join(words))
+        words = shlex.split(re.sub(r"--nproc \d+|SETTING", "", line).replace("RECIPE", "full_sft"))
+        if words[0] == "run":
+            words += ["train.steps=1", "train.compile=false"]
+            words += [] if "pretrain_tiny" in words else [f"model.path={tiny_model}", "data.truncate=true"]
+        elif words[0] == "export":
+            shutil.rmtree(folder / words[-1], ignore_errors=True)
+        elif words[0] == "generate":
+            words += ["--max-tokens=2"]
+        output = succeed(*words, script=ROOT / "components/packtune/__main__.py", cwd=folder)
+        assert "Warning" not in output, output
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
