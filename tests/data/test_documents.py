@@ -113,6 +113,33 @@ def test_a_pair_has_many_names_and_is_indexed_once(path, monkeypatch):
     assert 3000 < cached < Path("d/a[1].v2.bin").stat().st_size / 10
 
 
+@pytest.mark.parametrize("path", ["d/a", "d", "d/*"])
+def test_the_cache_that_megatron_leaves_under_the_prefix_is_not_data(path):
+    Path("d/a/cache/GPTDataset_indices").mkdir(parents=True)
+    for name in ("description.txt", "shuffle_index.npy"):
+        Path(f"d/a/cache/GPTDataset_indices/{'0f' * 16}-GPTDataset-train-{name}").write_text("{}")
+    write_pair("d/a", [[1, 2]])
+    assert ids(load(path)[0]) == [[1, 2]]
+
+
+def test_a_slash_names_the_folder_beside_a_pair():
+    Path("a").mkdir()
+    write_ids("a/b.jsonl", [[3, 4]])
+    Path("a.bin").touch()
+    assert ids(load("a")[0]) == [[3, 4]]
+    write_pair("a", [[1, 2]])
+    assert [ids(load(path)[0]) for path in ("a", "a/")] == [[[1, 2]], [[3, 4]]]
+
+
+def test_a_pair_in_a_read_only_folder_is_read_as_it_is_now():
+    Path("d").mkdir()
+    write_pair("d/a", [[1, 2, 3]])
+    Path("d").chmod(0o555)
+    assert ids(load("d/a")[0]) == [[1, 2, 3]]
+    overwrite("d/a.bin", 2, b"\7")
+    assert ids(load("d/a")[0]) == [[1, 7, 3]] and not Path("d/index-cache").exists()
+
+
 def test_a_folder_of_both_kinds_is_refused_but_a_stray_bin_is_not_data():
     write_ids("a.jsonl", [[1, 2]])
     Path("training_args.bin").write_bytes(b"x")
@@ -225,6 +252,13 @@ def test_each_source_of_a_blend_is_split_before_the_shuffle(capsys):
             load("a", split=split)
 
 
+@pytest.mark.parametrize("held_out", [{"split": "2,1"}, {"eval_share": 0.3}])
+def test_no_target_of_a_document_that_is_cut_in_two_is_on_both_sides(held_out):
+    data, held = load(write_pair("a", [list(range(VOCAB))]), **held_out)
+    targets = [t for row in (*data, *held) for tokens, trained in row.samples for t in tokens[trained]]
+    assert len(held) and sorted(targets) == list(range(1, VOCAB))
+
+
 @pytest.mark.parametrize("text", ["99,1,0", "99,1", "[99, 1, 0]", "[99,1]", "'99, 1, 0'", "9.9e1,1.,.0"])
 def test_a_split_reads_the_same_however_it_is_written(text):
     Path("my.yaml").write_text(f"data:\n  train: a\n  split: {text}\n")
@@ -301,7 +335,7 @@ def test_a_file_of_lengths_is_read_as_people_save_it_or_refused():
     ):
         Path("n.csv").write_bytes(text.encode())
         assert read_lengths(Path("n.csv")).tolist() == [5, 1024]
-    for text in ("1,024", "1.024", "1.000", "0", "-5", "0,512", "n\nn/a"):
+    for text in ("1,024", "1.024", "1.000", "0", "-5", "0,512", "n\nn/a", '5.0\n""'):
         Path("n.csv").write_text(text)
         with pytest.raises(UserError, match=re.escape(f"n.csv:{text.count(chr(10)) + 1}: ")):
             read_lengths(Path("n.csv"))

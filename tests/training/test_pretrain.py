@@ -27,7 +27,7 @@ def bare(tiny_model, tmp_path):
     """Settings for a model that is only a config.json, with a long context."""
     (tmp_path / "bare").mkdir()
     config = json.loads((tiny_model / "config.json").read_text())
-    config |= {"max_position_embeddings": 4096}
+    config |= {"max_position_embeddings": 4096, "eos_token_id": None}
     (tmp_path / "bare/config.json").write_text(json.dumps(config))
     return [f"model.path={tmp_path / 'bare'}", "model.init=random", f"data.cache_dir={tmp_path / 'cache'}"]
 

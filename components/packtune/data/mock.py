@@ -55,9 +55,10 @@ def read_lengths(file: Path) -> Ids:
     if not file.is_file():
         raise UserError(f"No such file: {file}. A mock source's path names a CSV file of lengths.")
     read_head(file)
-    lines = enumerate((line.strip().strip(",;\"' \t\ufeff") for line in read_lines(file)), 1)
-    cells = [(number, cell) for number, cell in lines if cell]
-    if cells and cells[0][1][0].isalpha():
+    # An empty row is no document, but "" is how pandas writes a length that is missing.
+    lines = enumerate((line.strip().strip(",; \t\ufeff") for line in read_lines(file)), 1)
+    cells = [(number, cell.strip("\"' ")) for number, cell in lines if cell]
+    if cells and cells[0][1][:1].isalpha():
         del cells[0]
     for number, cell in cells:
         if not (NUMBER.fullmatch(cell) and float(cell).is_integer() and 0 < float(cell) < 2**31):

@@ -26,7 +26,7 @@ _OTHER_DATA = re.compile(r".*\.(arrow|feather|xlsx?|ods|zip|tar|tgz|gz|zstd?|bz2
 MEGATRON = (".bin", ".idx")
 _NOT_DATA = re.compile(
     r"(\.|~\$).*|index-cache|__macosx|licen[cs]es|(dataset_infos?|dataset_dict)\.json"
-    r"|packtune-[0-9a-f]{32}.*"  # A data.cache_dir may lie among the data.
+    r"|packtune-[0-9a-f]{32}.*|[0-9a-f]{32}-.*description\.txt"  # our cache, and Megatron's
     r"|(readme([-_.].*)?|licen[cs]e([-.].*)?|copying|notice|changelog)\.(txt|md)",
     re.I,
 )
@@ -35,21 +35,21 @@ _NOT_DATA = re.compile(
 def find_files(path: str) -> list[Path]:
     """The sorted data files that a path, glob, folder or `hf://datasets/OWNER/NAME/...` stands for."""
     local = _download(path) if path.startswith("hf://") else Path(path).expanduser()
-    try:
-        if local.is_file():
-            return [local]
-        # What exists is taken as it is, brackets and all. The rest is a pattern.
-        root = next(folder for folder in (local, *local.parents) if folder.exists())
-        pattern, find = str(local.relative_to(root)), partial(glob.glob, root_dir=root, recursive=True)
-        # Or it is the prefix of Megatron's files, or a pattern of those.
-        matches = find(pattern) or find(f"{glob.escape(pattern)}.[bi][id][nx]") or find(f"{pattern}.idx")
-        if not matches or not path:
-            hint = "" if path.startswith("hf://") else " (A dataset on the hub is hf://datasets/OWNER/NAME.)"
-            raise UserError(f"No such file or folder: {path}. Check the path.{hint}")
-        wanted = [root / match for match in matches if not any(map(_NOT_DATA.fullmatch, Path(match).parts))]
-        found = sorted((file for match in wanted for file in _data_files(match)), reverse=True)
-    except OSError as error:
-        raise UserError(f"{path} cannot be read: {error}.") from None
+    if local.is_file():
+        return [local]
+    # A whole pair comes before a folder, since Megatron keeps its cache in one that is named as the prefix.
+    pair = [file for suffix in MEGATRON if (file := Path(f"{local}{suffix}")).is_file()]
+    if len(pair) > (1 if local.is_dir() else 0) and not path.endswith("/"):
+        return pair
+    # What exists is taken as it is, brackets and all. The rest is a pattern, of names or of prefixes.
+    root = next(folder for folder in (local, *local.parents) if folder.exists())
+    pattern, find = str(local.relative_to(root)), partial(glob.glob, root_dir=root, recursive=True)
+    matches = find(pattern) or find(f"{pattern}.idx")
+    if not matches or not path:
+        hint = "" if path.startswith("hf://") else " (A dataset on the hub is hf://datasets/OWNER/NAME.)"
+        raise UserError(f"No such file or folder: {path}. Check the path.{hint}")
+    wanted = [root / match for match in matches if not any(map(_NOT_DATA.fullmatch, Path(match).parts))]
+    found = sorted((file for match in wanted for file in _data_files(match)), reverse=True)
     # Patterns and linked folders can reach one file twice.
     files = _one_kind(path, sorted({(file.parent.resolve(), file.name): file for file in found}.values()))
     if not files:
