@@ -60,10 +60,8 @@ def main() -> None:
         print_rows(train, args.show, tokenizer)
     if args.plot:
         plot(train.total, cfg.data.max_length, args.plot)
-    faults = [f"{ledger.setting}: {fault}" for ledger in ledgers for fault in find_faults(ledger, cfg.data)]
-    largest = max(account.rows.max_token_id for ledger in ledgers for account in ledger.accounts)
-    if vocab_size and largest >= known:
-        faults.append(f"The model knows {vocab_size} tokens, not token id {largest}. Use its own tokenizer.")
+    limit = vocab_size and known
+    faults = [f"{each.setting}: {fault}" for each in ledgers for fault in find_faults(each, cfg.data, limit)]
     if faults:
         sys.stdout.flush()
         raise UserError(printable("\n".join(["A run would refuse this data.", *faults])))
@@ -87,11 +85,7 @@ def make_config(args: argparse.Namespace) -> Config:
     # A path may hold an equals sign too, as in split=train/*.parquet.
     overrides = [word for word in args.words if re.match(r"[\w.\[\]]+=", word) and not glob.glob(word)]  # noqa: PTH207
     files = [word for word in args.words if word not in overrides]
-    if (
-        not args.config
-        and not args.tokenizer
-        and not any(word.startswith("model.path=") for word in overrides)
-    ):
+    if not (args.config or args.tokenizer or any(word.startswith("model.path=") for word in overrides)):
         raise UserError("Name a tokenizer: packtune inspect FILE --tokenizer MODEL. Or give --config.")
     given = {
         "data.train": files[0] if len(files) == 1 else files,

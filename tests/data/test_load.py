@@ -85,7 +85,7 @@ def test_the_store_gives_back_what_transformers_tokenizes(load, tiny_model):
         answers = [m["content"] + "<|im_end|>" for m in chat["messages"] if m["role"] == "assistant"]
         assert oracle.decode(ids[trained]) == "".join(answers)
     assert data.longest_sample == data.row_tokens.max()
-    assert data.max_token_id == max(row.samples[0].input_ids.max() for row in data)
+    assert data.sources[0].max_token_id == max(row.samples[0].input_ids.max() for row in data)
 
 
 def test_a_row_of_several_samples_stays_one_row():

@@ -1,3 +1,4 @@
+import re
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 
@@ -21,10 +22,12 @@ from templates import (
 )
 from tokenizers import AddedToken, processors
 
+from packtune.data import chat as splitting
 from packtune.data import encoder
 from packtune.data.encoder import BREAK
 from packtune.data.filters import filter_empty_labels
 from packtune.data.rows import INVALID, NOTHING_TO_LEARN, Chat, Location, Pair, Row, Text
+from packtune.data.template import ChatTemplate
 from packtune.data.tokenize import tokenize
 from packtune.errors import UserError
 
@@ -406,6 +409,56 @@ def test_a_long_chat_is_tokenized_once_not_once_for_each_answer(chatml, monkeypa
     [text] = texts(chatml, row)
     assert row.samples[0].input_ids.tolist() == chatml.encode(text)
     assert len(answers(row)) == 100 and sum(sizes) < 2 * len(text)
+
+
+def long_chat(turns):
+    return [system("S"), *(m for n in range(turns) for m in (user(f"cat {n}"), assistant(f"dog {n}")))]
+
+
+def test_a_long_chat_is_rendered_a_few_times_over_not_once_for_each_answer(chatml, monkeypatch):
+    sizes, render = [], ChatTemplate.render
+    monkeypatch.setattr(
+        ChatTemplate,
+        "render",
+        lambda self, chat, *a, **k: sizes.append(len(chat)) or render(self, chat, *a, **k),
+    )
+    assert len(answers(run(chatml, long_chat(300)))) == 300 and sum(sizes) < 20 * 600
+
+
+@pytest.mark.parametrize("train_on", ["assistant", "all"])
+@pytest.mark.parametrize(
+    "template",
+    [
+        *("qwen2_5", "qwen3", "llama3_1", "glm4moe", "gptoss", "mistral_nemo", "deepseekv3_v2", "phi3"),
+        tiny.CHATML.replace("{{ m.content }}", "{{ loop.index }} {{ m.content }}"),
+        tiny.CHATML.replace("in messages", "in messages[-20:]"),
+        tiny.CHATML.replace(
+            "{{ m.content }}", "{{ m.content }}{{ '!' * (loop.first and loop.length > 30) }}"
+        ),
+    ],
+    ids=range(11),
+)
+def test_stretches_of_a_long_chat_give_the_samples_of_the_whole(stock, monkeypatch, template, train_on):
+    plain, mixed = long_chat(18), long_chat(18)
+    mixed[10]["weight"] = 0
+    mixed[20:20] = [calls({"city": "Oslo"}), reply("rain")]
+    thinking = [*plain[:-3], assistant("<think>a</think>b"), *plain[-2:]]
+
+    def results():
+        tokenizer = stock(template)
+        rows = [run(tokenizer, chat, train_on) for chat in (plain, mixed, thinking)]
+        return [row.cause or answers(row) for row in rows]
+
+    quick = results()
+    monkeypatch.setattr(splitting, "STRETCH", 99)
+    assert quick == results()
+
+
+def test_a_long_document_has_the_same_tokens_in_passages(chatml, monkeypatch):
+    monkeypatch.setattr(encoder, "_REMEMBERED_CHARACTERS", 50)
+    monkeypatch.setattr(encoder, "_PASSAGE", re.compile(encoder._PASSAGE.pattern.replace("100000", "7")))
+    text = "the  cat é sees\n\n a bird, 12 " * 9
+    assert run(chatml, Text(text)).samples[0].input_ids[:-1].tolist() == chatml.encode(text)
 
 
 def test_threads_agree_with_one_thread_while_the_memory_of_words_overflows(chatml, monkeypatch):

@@ -133,6 +133,5 @@ def count_split(size: int, split: Sequence[float]) -> tuple[int, int]:
 def hold_out(size: int, count: int) -> tuple[Ids, Ids]:
     """The rows to train on and the rows held out. The run's seed has no say, so that runs compare."""
     held = np.sort(take_rows(size, 0, count, seed=(), large=size > LARGE))
-    return np.delete(
-        np.arange(size, dtype=np.min_scalar_type(size) if size > LARGE else np.int64), held
-    ), held
+    rows = np.arange(size, dtype=np.min_scalar_type(size) if size > LARGE else np.int64)
+    return np.delete(rows, held), held

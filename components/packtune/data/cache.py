@@ -12,10 +12,11 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from packtune.data.describe import ALWAYS_HASHED, hash_data_package, hash_file, hash_value
-from packtune.data.store import FORMAT, Summary
+from packtune.data.store import Summary
 from packtune.errors import UserError
 from packtune.shipped import ROOT
 
+FORMAT = 1
 Entry = tuple[Path, Summary]
 
 
@@ -24,7 +25,14 @@ class Cache:
 
     def __init__(self, path: str, files: Sequence[Path], cache_dir: str | None) -> None:
         self.path, self.files, self.stamps = path, files, list(map(stamp, files))
-        self.searched, self.writable = _cache_folders(path, files, cache_dir)
+        # Without files, as for mock data, the cache is that of the shipped ones.
+        home = Path(os.path.commonpath([file.absolute().parent for file in files] or [ROOT / "configs"]))
+        personal = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "packtune"
+        chosen = [Path(cache_dir).expanduser().absolute()] if cache_dir else []
+        self.searched = [*chosen, home / "index-cache", personal / "index-cache"]  # best first
+        # Root could write into a folder that is marked read-only, but should not.
+        own = home.stat().st_mode & 0o222 and not home.resolve().is_relative_to(ROOT / "configs")
+        self.writable = chosen or self.searched[0 if own and not path.startswith("hf://") else 1 :]
 
     def find(self, description: dict[str, Any]) -> Entry | None:
         name = _name(description)
@@ -74,10 +82,10 @@ def _name(description: dict[str, Any]) -> str:
 def _seal(folder: Path, summary: Summary) -> Summary:
     """Write summary.json, with each part's hash. A large part is hashed again only if its stamp changes."""
     parts = sorted(folder.iterdir())
-    for part in parts:  # so that no stamp outlasts its content in a power cut
-        with part.open("rb") as stream:
-            os.fsync(stream.fileno())
     summary["stamps"] = {part.name: stamp(part) for part in parts if part.stat().st_size > ALWAYS_HASHED}
+    for name in summary["stamps"]:  # so that no stamp outlasts its content in a power cut
+        with (folder / name).open("rb") as stream:
+            os.fsync(stream.fileno())
     summary["hashes"] = {part.name: hash_file(part) for part in parts}
     sealed = {"hash": hash_value(json.dumps(summary)), "summary": summary}
     (folder / "summary.json").write_text(json.dumps(sealed))
@@ -97,21 +105,6 @@ def _open(folder: Path) -> Entry | None:
     except (OSError, ValueError, KeyError, TypeError):
         return None
     return folder, summary
-
-
-def _cache_folders(path: str, files: Sequence[Path], cache_dir: str | None) -> tuple[list[Path], list[Path]]:
-    """The folders to search, and those to try for writing, best first. No files count as shipped ones."""
-    home = Path(os.path.commonpath([file.absolute().parent for file in files] or [ROOT / "configs"]))
-    beside = home / "index-cache"
-    personal = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "packtune" / "index-cache"
-    if cache_dir:
-        chosen = Path(cache_dir).expanduser().absolute()
-        return [chosen, beside, personal], [chosen]
-    # Root could write into a folder that is marked read-only, but should not.
-    read_only = not home.stat().st_mode & 0o222
-    if read_only or path.startswith("hf://") or home.resolve().is_relative_to(ROOT / "configs"):
-        return [beside, personal], [personal]
-    return [beside, personal], [beside, personal]
 
 
 def _lock_first(folders: list[Path], name: str) -> FileLock:

@@ -2,19 +2,20 @@
 
 import json
 import re
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
 from packtune.data.config import TrainOn
 from packtune.data.encoder import BREAK, Encoder, any_of
-from packtune.data.rows import Chat
+from packtune.data.rows import Chat, Message
 from packtune.data.template import (
     END_THINK,
     THINK,
     ChatTemplate,
     Habits,
-    Message,
     Tools,
     Unfit,
     made_up_call,
@@ -22,6 +23,7 @@ from packtune.data.template import (
 )
 
 _HERE = "HERE" + BREAK[::-1]  # marks a place in a render
+STRETCH = 4  # answers of a long chat that are rendered together
 
 # All that decides what a template leaves out of a message: role, text or none, reasoning or none, calls.
 Outline = tuple[str, bool, bool, int]
@@ -55,9 +57,9 @@ class ChatSplitter:
         if lost := self._left_out(shape, tuple(turns), len(tools or ())):
             raise Unfit(f"the chat template leaves out {lost}")
         try:
-            return list(self._answers(messages, tools, turns, train_on == "all"))
+            return self._answers(messages, tools, turns, train_on == "all")
         except Unfit:  # some templates demand call ids, or ids of nine letters and digits
-            return list(self._answers(_with_call_ids(messages), tools, turns, train_on == "all"))
+            return self._answers(_with_call_ids(messages), tools, turns, train_on == "all")
 
     def _prepare(self, message: Message) -> Message:
         """The message with its markers quoted, in the form that this template takes."""
@@ -78,9 +80,34 @@ class ChatSplitter:
                 call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
         return quoted
 
-    def _answers(
+    def _answers(self, messages: list[Message], tools: Tools, turns: list[int], every: bool) -> list[Answer]:
+        if len(turns) > 3 * STRETCH:
+            with suppress(Unfit):
+                return self._in_stretches(messages, tools, turns, every)
+        return list(self._each(messages, tools, turns, every))
+
+    def _in_stretches(
         self, messages: list[Message], tools: Tools, turns: list[int], every: bool
-    ) -> Iterator[Answer]:
+    ) -> list[Answer]:
+        """The same answers in linear time, if the template only ever appends. Else raises `Unfit`.
+
+        Each stretch is rendered straight after the chat's opening, and together they must give the whole.
+        """
+        answers = list(self._each(messages, tools, turns[:1], every))
+        said = [answers[0].prompt, answers[0].text]
+        for n in range(0, len(turns) - 1, STRETCH):
+            stretch = turns[n : n + STRETCH + 1]  # from the last answer of the one before
+            shortened = messages[: turns[0]] + messages[stretch[0] : stretch[-1] + 1]
+            lead, *rest = self._each(shortened, tools, [i - stretch[0] + turns[0] for i in stretch], every)
+            if lead.text != said[-1] or not all(answer.resumes for answer in rest):
+                raise Unfit
+            answers += rest
+            said += [text for a in rest for text in (self._stop.sub("", a.prompt, count=1), a.text)]
+        if "".join(said[:-1]) != self._template.render(messages[: turns[-1]], tools, prompt=True):
+            raise Unfit
+        return answers
+
+    def _each(self, messages: list[Message], tools: Tools, turns: list[int], every: bool) -> Iterator[Answer]:
         said, stop, previous = "", "", 0
         for i in turns:
             prompt = self._template.render(messages[:i], tools, prompt=True)
@@ -153,12 +180,11 @@ class ChatSplitter:
                 parts.append((i, f"CALL_{i}_{n}_", f"tool call {n + 1} of message {i + 1}"))
             messages.append(self._prepare(message))
         answers = self._answers(_with_call_ids(messages), tools or None, list(turns), every=False)
-        lost, previous = [], -1
-        for turn, answer in zip(turns, answers, strict=True):
-            for i, label, name in parts:
-                if previous < i <= turn and label not in (answer.text if i == turn else answer.prompt):
-                    lost.append(name)
-            previous = turn
+        lost = []
+        for i, label, name in parts:
+            n = bisect_left(turns, i)
+            if label not in (answers[n].text if i == turns[n] else answers[n].prompt):
+                lost.append(name)
         return " and ".join(list(dict.fromkeys(lost))[:3])
 
 

@@ -64,9 +64,8 @@ class MockSource(Source):
         if (self.mode == "file") == (self.path == "mock"):
             raise UserError("A mock takes `mode: file` with the path of a file of lengths, or neither.")
         drawing = ("min_seq_len", "max_seq_len", "mean_seq_len", "lognormal_sigma", "documents")
-        if self.mode == "file" and (
-            unused := [k for k in drawing if getattr(self, k) != getattr(MockSource, k)]
-        ):
+        unused = [key for key in drawing if getattr(self, key) != getattr(MockSource, key)]
+        if self.mode == "file" and unused:
             raise UserError(f"{self.path} gives this mock's lengths as they are. Remove {unused[0]}.")
 
 
@@ -118,9 +117,8 @@ class DataConfig:
 
 def _parse_split(value: Any) -> list[float]:
     """Three shares, from text or a list. 1,000 and 0,5 could each be one number, and are refused."""
-    parts = [
-        str(part).strip() for part in (value if isinstance(value, list | tuple) else str(value).split(","))
-    ]
+    given = value if isinstance(value, list | tuple) else str(value).split(",")
+    parts = [str(part).strip() for part in given]
     numbers = all(re.fullmatch(r"(?!0\d)(\d+\.?\d*|\.\d+)([eE][-+]?\d\d?)?", part) for part in parts)
     if not numbers or len(parts) not in (2, 3) or not float(parts[0]):
         raise UserError(

@@ -20,7 +20,6 @@ class RowSource(Protocol):
 
     row_tokens: NDArray[np.integer[Any]]  # for each row, the tokens of all its samples
     longest_sample: int  # no sample is longer
-    max_token_id: int  # no token is larger, unless the source checks each row as it is read
     fingerprint: str  # the hash of the tokens, masks and grouping into rows
 
     def __len__(self) -> int: ...
@@ -38,7 +37,6 @@ class Subset:
         else:
             self.row_tokens, which = source.row_tokens[rows], xxhash.xxh3_128_hexdigest(rows.data)
         self.longest_sample = min(source.longest_sample, int(self.row_tokens.max(initial=0)))
-        self.max_token_id = source.max_token_id
         self.fingerprint = source.fingerprint + which
 
     def __len__(self) -> int:
@@ -66,7 +64,6 @@ class Dataset:
             narrowest = np.min_scalar_type(max(int(each.max(initial=0)) for each in tokens))
             self.row_tokens = np.concatenate(tokens, dtype=narrowest, casting="unsafe")
         self.longest_sample = max(source.longest_sample for source in sources)
-        self.max_token_id = max(source.max_token_id for source in sources)
         self.fingerprint = xxhash.xxh3_128_hexdigest("".join(s.fingerprint for s in sources).encode())
 
     def __len__(self) -> int:

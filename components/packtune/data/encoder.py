@@ -19,7 +19,9 @@ ID_BYTES = 4  # ids travel as the bytes of an int32 array, which join, compare a
 BREAK = "80417296350918274653"
 
 # A word runs up to the next space that follows a visible ASCII character.
-_WORD = re.compile(r"(?s).[^ ]*+(?:(?<![!-~]) [^ ]*+)*+")
+_REST_OF_WORD = "[^ ]*+(?:(?<![!-~]) [^ ]*+)*+"
+_WORD = re.compile(f"(?s).{_REST_OF_WORD}")
+_PASSAGE = re.compile(f"(?s).{{1,100000}}{_REST_OF_WORD}")
 _WORDS_TO_TRY = "It's  a\ttest, \n 12345 + 6.7 \n\n(été) 'll 中文 x\u0301 \u0301y;\r\n  A_b ... \u00a0z  "
 _REMEMBERED_CHARACTERS = 2_000_000
 
@@ -87,6 +89,12 @@ class Encoder:
         return [parts[0], *map(str.__add__, parts[1::2], parts[2::2])]
 
     def _by_word(self, pieces: list[str]) -> list[bytes]:
+        if max(map(len, pieces), default=0) < _REMEMBERED_CHARACTERS:
+            return self._look_up(pieces)
+        # As a list of words, a long document would take ten times its size.
+        return [b"".join(self._look_up([part])[0] for part in _PASSAGE.findall(piece)) for piece in pieces]
+
+    def _look_up(self, pieces: list[str]) -> list[bytes]:
         if self._characters > _REMEMBERED_CHARACTERS:
             self._words, self._characters = {}, 0  # not cleared: another thread may be reading it
         known = self._words

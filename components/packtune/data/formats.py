@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 
 from packtune.data.columns import ColumnMap, find_parts, shape_of, shape_of_columns, unknown_shape
 from packtune.data.config import Source
-from packtune.data.messages import Message, read_messages, read_tools
-from packtune.data.rows import Chat, Pair, Sample, Text
+from packtune.data.messages import read_messages, read_tools
+from packtune.data.rows import Chat, Message, Pair, Sample, Text
 from packtune.data.values import as_list, as_text, is_empty
 from packtune.errors import UserError
 

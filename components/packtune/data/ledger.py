@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from packtune.data.config import DataConfig, Source
 from packtune.data.documents import DocumentRows
@@ -28,9 +29,12 @@ class Ledger:
     setting: str  # "data.train" or "data.eval"
     accounts: list[Account]
 
-    @property
+    @cached_property
     def total(self) -> Tally:
-        return sum((account.rows.tally for account in self.accounts), Tally())
+        total = Tally()
+        for account in self.accounts:
+            total.add(account.rows.tally)
+        return total
 
     @property
     def held_out(self) -> int:
@@ -64,13 +68,18 @@ def refused_reasons(cfg: DataConfig) -> dict[str, str]:
     return remedies
 
 
-def find_faults(ledger: Ledger, cfg: DataConfig) -> list[str]:
+def find_faults(ledger: Ledger, cfg: DataConfig, vocab_size: int | None) -> list[str]:
     """Why a run must refuse this data, with the remedies. Empty if it may go on."""
     total = ledger.total
     faults = [remedy for reason, remedy in refused_reasons(cfg).items() if total.dropped[reason]]
     empty = [account.source.path for account in ledger.accounts if not account.trained]
     if not total.kept:
         return faults or [f"No row of {ledger.setting} is left. Mend the rows, or name other data."]
+    if vocab_size and (largest := max(a.rows.max_token_id for a in ledger.accounts)) >= vocab_size:
+        faults.append(
+            f"The model knows {vocab_size} tokens, but the data holds token id {largest}. "
+            "Set tokenizer.path to the model's own tokenizer, and make any ready input_ids with it."
+        )
     if empty and ledger.weights:
         faults.append(f"No row of {empty[0]} is left to fill its weight. Mend that source, or remove it.")
     if cfg.split and (len(empty) == len(ledger.accounts) or (cfg.split[1] and not ledger.held_out)):

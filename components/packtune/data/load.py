@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from packtune.data.blend import Ids, count_held_out, count_split, hold_out
+from packtune.data.blend import count_held_out, count_split, hold_out
 from packtune.data.config import DataConfig
 from packtune.data.dataset import Dataset, RowSource, Subset
 from packtune.data.describe import describe_stage
@@ -27,34 +27,18 @@ def load_data(
     refusals = [
         "\n".join([format_ledger(ledger, listed=10), *map(printable, faults)])
         for ledger in ledgers
-        if (faults := find_faults(ledger, cfg))
+        if (faults := find_faults(ledger, cfg, vocab_size))
     ]
     if refusals:
         raise UserError("The data cannot be used as it is.\n" + "\n\n".join(refusals))
-    largest = max(account.rows.max_token_id for ledger in ledgers for account in ledger.accounts)
-    if vocab_size and largest >= vocab_size:
-        raise UserError(
-            f"The data holds token id {largest}, but the model knows only {vocab_size} tokens. "
-            "Set tokenizer.path to the model's own tokenizer, and make any ready input_ids with it."
-        )
     if not quiet:
         print("\n".join(map(format_ledger, ledgers)), flush=True)
 
-    trained: list[RowSource] = []
-    evaluated: list[RowSource] = [account.rows for ledger in ledgers[1:] for account in ledger.accounts]
-    for account in ledgers[0].accounts:
-        rest: Ids | range
-        held: Ids | range
-        if cfg.split:
-            rest, held = range(account.trained), range(account.trained, account.trained + account.held_out)
-        elif account.held_out:
-            rest, held = hold_out(len(account.rows), account.held_out)
-        else:
-            trained.append(account.rows)
-            continue
-        trained.append(Subset(account.rows, rest))
-        if account.held_out:
-            evaluated.append(Subset(account.rows, held))
+    trained, held = zip(*(_divide(account, bool(cfg.split)) for account in ledgers[0].accounts), strict=True)
+    evaluated = [
+        *filter(None, held),
+        *(account.rows for ledger in ledgers[1:] for account in ledger.accounts),
+    ]
     tokens = sum(int(source.row_tokens.sum()) for source in evaluated)
     if cfg.eval_tokens and (every := -(-tokens // cfg.eval_tokens)) > 1:
         evaluated = [Subset(source, range(0, len(source), every)) for source in evaluated]
@@ -62,6 +46,15 @@ def load_data(
             print(f"Evaluating on one held-out row in {every:,}. For all of them, set data.eval_tokens=null.")
     train = Dataset(trained, ledgers[0].weights, seed if cfg.shuffle else None)
     return train, Dataset(evaluated) if evaluated else None
+
+
+def _divide(account: Account, in_ranges: bool) -> tuple[RowSource, RowSource | None]:
+    """A source's rows to train on, and those that are held out."""
+    rows, trained, held = account.rows, account.trained, account.held_out
+    if not (in_ranges or held):
+        return rows, None
+    parts = (range(trained), range(trained, trained + held)) if in_ranges else hold_out(len(rows), held)
+    return Subset(rows, parts[0]), Subset(rows, parts[1])
 
 
 def open_ledgers(cfg: DataConfig, stages: Sequence[Stage], vocab_size: int | None = None) -> list[Ledger]:

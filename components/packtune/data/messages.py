@@ -4,10 +4,9 @@ import json
 import reprlib
 from typing import Any
 
+from packtune.data.rows import Message
 from packtune.data.values import as_list, as_object, as_text, is_empty, to_json
 from packtune.errors import UserError
-
-Message = dict[str, Any]
 
 _ROLE_NAMES = {
     "system": "system",

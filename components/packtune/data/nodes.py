@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from torchdata.nodes import BaseNode, IterableWrapper, Mapper, Unbatcher
@@ -37,10 +38,11 @@ class _Chunks:
     """The rows of `sources` in chunks. To resume, torchdata reads them again up to where it was."""
 
     def __init__(self, sources: Sequence[Source]) -> None:
+        self.files: list[tuple[Path, Source]] = []
         for source in sources:
-            if isinstance(source, MockSource) or find_files(source.path)[0].suffix in MEGATRON:
+            if isinstance(source, MockSource) or (files := find_files(source.path))[0].suffix in MEGATRON:
                 raise UserError(f"{source.path}: Megatron and mock data are not streamed. Use load_data.")
-        self.files = [(file, source) for source in sources for file in find_files(source.path)]
+            self.files += [(file, source) for file in files]
 
     def __iter__(self) -> Iterator[list[Row]]:
         return chunk_rows(row for file, source in self.files for row in read_rows(file, source))

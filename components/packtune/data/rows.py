@@ -12,6 +12,8 @@ INVALID = "invalid"
 TOO_LONG = "too_long"
 NOTHING_TO_LEARN = "nothing_to_learn"
 
+Message = dict[str, Any]
+
 
 class Location(NamedTuple):
     file: str
@@ -29,7 +31,7 @@ class Chat(NamedTuple):
     with the arguments as an object, and perhaps `id`), `tool_call_id`, `name` and `weight` (0 or 1).
     """
 
-    messages: list[dict[str, Any]]
+    messages: list[Message]
     tools: list[dict[str, Any]] | None = None
 
 

@@ -21,12 +21,8 @@ from packtune.data.store import Summary, TokenStore, write_store
 from packtune.data.tokenize import tokenize
 from packtune.errors import UserError
 
-INDEXED = (
-    tokenize,
-    split_ready_ids,
-    limit_length,
-    filter_empty_labels,
-)  # the stages that an index stands for
+# The stages that an index stands for.
+INDEXED = (tokenize, split_ready_ids, limit_length, filter_empty_labels)
 NO_LIMIT = 2**31 - 1
 ROWS_PROBED = 32
 
@@ -55,7 +51,7 @@ def open_source(
     if isinstance(source, MockSource):
         corpora = [MockCorpus(source, vocab)]
     max_length = min(
-        filter(None, (each["arguments"].get("max_length") for each in described)), default=NO_LIMIT
+        (each["arguments"].get("max_length") or NO_LIMIT for each in described), default=NO_LIMIT
     )
     description = {"documents": [corpus.fingerprint for corpus in corpora], "max_length": max_length}
     entry = cache.get(description, partial(write_index, corpora, max_length))
@@ -76,7 +72,7 @@ def _tokenized(
 ) -> TokenStore:
     names = [str(file) for file in cache.files]
     description = {
-        "files": [[file.name, _hash_data(file)] for file in cache.files],
+        "files": [[file.name, hash_file(file)] for file in cache.files],
         "options": {key: value for key, value in vars(source).items() if key not in ("path", "weight")},
     }
 
@@ -92,13 +88,6 @@ def _tokenized(
         if not store.tally.dropped[TOO_LONG] and not store.tally.truncated:
             return store
     return TokenStore(names, *cache.get(description | {"stages": described}, write))
-
-
-def _hash_data(file: Path) -> str:
-    try:
-        return hash_file(file)
-    except OSError as error:
-        raise UserError(f"{file} cannot be read: {error.strerror}. Check its permissions.") from error
 
 
 def _with_progress(chunks: Iterator[list[Row]], files: Sequence[Path]) -> Iterator[list[Row]]:

@@ -51,8 +51,8 @@ def chunk_rows(rows: Iterable[Row]) -> Iterator[list[Row]]:
 
 def _size(row: Row) -> int:
     match row.content:
-        case Chat(messages):
-            return sum(len(message["content"]) for message in messages)
+        case Chat(messages):  # A template that rewrites history repeats half of the chat for each answer.
+            return sum(len(message["content"]) for message in messages) * max(len(messages) // 4, 1)
         case Pair(prompt, answer):
             return len(prompt) + len(answer)
         case Text(whole) | Sample(whole):

@@ -26,7 +26,6 @@ from packtune.data.describe import hash_value
 from packtune.data.rows import TOO_LONG, Location, Row, Sample
 from packtune.errors import UserError
 
-FORMAT = 1
 CONTENT = ("tokens.bin", "trained.bin", "samples.bin", "rows.bin")  # all that training depends on
 PARTS = (*CONTENT, "places.bin", "dropped.jsonl")
 
@@ -65,8 +64,12 @@ class Tally:
         self.tokens += sum(lengths)
         self.loss_tokens += sum(int(np.count_nonzero(sample.trained[1:])) for sample in row.samples)
 
-    def __add__(self, other: "Tally") -> "Tally":
-        return Tally(**{name: value + getattr(other, name) for name, value in vars(self).items()})
+    def add(self, other: "Tally") -> None:
+        for name, value in vars(other).items():
+            if isinstance(value, Counter):
+                getattr(self, name).update(value)
+            else:
+                setattr(self, name, getattr(self, name) + value)
 
     def lengths(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """Each length that occurs, in rising order, and how many rows have it."""
@@ -138,12 +141,9 @@ class TokenStore:
     """The kept rows of one source. Their samples are read-only views of the files."""
 
     def __init__(self, files: Sequence[str], folder: Path, summary: Summary) -> None:
-        self.folder = folder
-        self.files = [*files, *summary["other_files"]]
-        self.tally = Tally(**summary["tally"])
-        for name, pairs in summary["tally"].items():
-            if isinstance(pairs, list):  # JSON's keys cannot be numbers
-                setattr(self.tally, name, Counter(dict(pairs)))
+        self.folder, self.files = folder, [*files, *summary["other_files"]]
+        counts = summary["tally"].items()  # JSON's keys cannot be numbers, so a Counter is a list of pairs.
+        self.tally = Tally(**{k: Counter(dict(v)) if isinstance(v, list) else v for k, v in counts})  # type: ignore[arg-type]
         self.unread_columns: Sequence[str] = summary["unread_columns"]
         self.max_token_id: int = summary["max_token_id"]
         self.fingerprint = hash_value([summary["hashes"][name] for name in CONTENT])

@@ -6,16 +6,16 @@ from collections.abc import Collection
 from contextlib import suppress
 from datetime import datetime
 from os.path import commonprefix
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import jinja2
 from jinja2.ext import Extension
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from packtune.data.encoder import any_of
+from packtune.data.rows import Message
 from packtune.errors import UserError
 
-Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None
 
 THINK, END_THINK = "<think>", "</think>"
@@ -40,16 +40,14 @@ class ChatTemplate:
         )
         try:
             self._plain = jinja.from_string(sources["default"])
-            self._with_tools = (
-                jinja.from_string(sources["tool_use"]) if "tool_use" in sources else self._plain
-            )
+            self._tooled = jinja.from_string(sources["tool_use"]) if "tool_use" in sources else self._plain
         except jinja2.TemplateSyntaxError as error:
             raise Unfit(f"the chat template is not valid Jinja (line {error.lineno}: {error})") from error
-        for template in (self._plain, self._with_tools):
+        for template in (self._plain, self._tooled):
             template.globals = dict(template.globals)  # copying a ChainMap is a third of a short render
 
     def render(self, messages: list[Message], tools: Tools = None, *, prompt: bool = False) -> str:
-        template = self._plain if tools is None else self._with_tools
+        template = self._plain if tools is None else self._tooled
         try:
             return template.render(messages=messages, tools=tools, add_generation_prompt=prompt)
         except Exception as error:  # a template is a program, and can fail in any way
@@ -59,9 +57,7 @@ class ChatTemplate:
 class _Sandbox(ImmutableSandboxedEnvironment):
     """Remembers its verdicts, which depend on the type alone and take much of a render's time."""
 
-    def __init__(self, **options: Any) -> None:
-        super().__init__(**options)
-        self._verdicts: dict[tuple[type, str], bool] = {}
+    _verdicts: ClassVar[dict[tuple[type, str], bool]] = {}
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         key = type(obj), attr
@@ -80,16 +76,8 @@ class _GenerationTag(Extension):
         return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
 
-def _to_json(
-    value: Any,
-    ensure_ascii: bool = False,
-    indent: Any = None,
-    separators: Any = None,
-    sort_keys: bool = False,
-) -> str:
-    return json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
-    )
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
 def _raise(message: str) -> NoReturn:
