@@ -69,8 +69,9 @@ class Encoder:
 
     def encode(self, texts: Iterable[str]) -> list[bytes]:
         """The ids of each text, with no BOS or EOS added."""
-        split = [self._pieces(text) for text in texts]
-        pieces = list(set(chain.from_iterable(split)))
+        distinct: dict[str, str] = {}  # so that a turn which many prompts repeat is held once
+        split = [[distinct.setdefault(piece, piece) for piece in self._pieces(text)] for text in texts]
+        pieces = list(distinct)
         encoded = self._by_word(pieces) if self._words_stand_alone else _encode(self._tokenizer, pieces)
         ids = dict(zip(pieces, encoded, strict=True))
         return [b"".join(map(ids.__getitem__, parts)) for parts in split]
