@@ -17,6 +17,22 @@ def test_the_benchmark_data_has_no_repeated_rows(tmp_path):
     assert len(set(islice(runpy.run_path(str(BENCH))["distinct_problems"](file), 9))) == 9
 
 
+def test_the_data_path_benchmark_fills_a_row_of_its_table(tiny_model):
+    command = [
+        sys.executable,
+        BENCH.with_name("data_path.py"),
+        "Tool",
+        "--model",
+        tiny_model,
+        "--scales",
+        "1",
+    ]
+    *_, header, _, row = subprocess.check_output(command, text=True).splitlines()
+    name, *figures = row.strip("|").split("|")
+    assert "Tool calls" in name and len(figures) == header.count("|") - 2
+    assert all(float(figure.replace(",", "")) >= 0 for figure in figures) and float(figures[0]) > 0
+
+
 def test_the_scaling_mode_prepares_each_size(tiny_model):
     command = [sys.executable, BENCH, "--model", tiny_model, "--scaling", "10"]
     rows, tokens, *_ = subprocess.check_output(command, text=True).splitlines()[1].split()
