@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from packtune.errors import UserError
-from packtune.launch import friendly_errors
+from packtune.launch import friendly_errors, keep_freed_memory
 from packtune.training.checkpoint import BASE, list_checkpoints
 from packtune.training.export import export_checkpoint
 
@@ -35,12 +35,11 @@ def export(checkpoint: Path, dest: Path, base: str | None) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="packtune export", description=__doc__)
-    parser.add_argument(
-        "checkpoint", metavar="CHECKPOINT", type=Path, help="or a run's folder, for its latest"
-    )
+    parser.add_argument("checkpoint", metavar="CHECKPOINT", type=Path, help="or a run, for its latest")
     parser.add_argument("dest", metavar="DEST", type=Path, help="a new or empty folder")
     parser.add_argument("--base", metavar="MODEL", help="for LoRA: where the base model is, if it has moved")
     args = parser.parse_args()
+    keep_freed_memory()
     checkpoint = find_checkpoint(args.checkpoint.expanduser())
     export(checkpoint, args.dest.expanduser(), args.base)
     print(f"Exported {checkpoint} to {args.dest}")

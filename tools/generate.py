@@ -19,7 +19,7 @@ from packtune.launch import friendly_errors
 from packtune.model.names import transformers_name
 from packtune.model.spec import read_config, read_spec
 from packtune.model.tuning import compute_dtype
-from packtune.model.weights import base_configs, empty_decoder, load_weights
+from packtune.model.weights import base_configs, open_weights, with_own_stops
 from packtune.training.run import RECORD
 from packtune.training.world import local_device
 
@@ -56,10 +56,9 @@ def load_for_generation(path: str) -> Any:
     transformers.logging.disable_progress_bar()
     device = local_device()
     dtype = compute_dtype("fp32" if base_configs(path)[0]["dtype"] == "float32" else "auto", device)
-    decoder = empty_decoder(read_spec(path), dtype).to(dtype).to_empty(device="cpu")
-    load_weights(decoder, path)
-    settings, weights = read_config(path), decoder.state_dict()
-    if mamba := decoder.spec.mamba:
+    spec, settings = read_spec(path), read_config(path)
+    weights = {name: read() for name, read in open_weights(spec, path).items()}
+    if mamba := spec.mamba:
         settings["time_step_limit"] = (mamba.dt_limits[0], mamba.dt_limits[1] or math.inf)
         weights = {transformers_name(name): weight for name, weight in weights.items()}
     config = transformers.AutoConfig.for_model(**settings)
@@ -77,8 +76,7 @@ def generate(path: str, prompt: str, system: str | None, max_tokens: int, temper
     if len(ids) >= context:
         raise UserError(f"The prompt has {len(ids):,} tokens, and the model takes {context:,}. Shorten it.")
     model = load_for_generation(path)
-    own_stops = base_configs(path)[1].get("eos_token_id") or []
-    stops = tokenizer.stop_ids + (own_stops if isinstance(own_stops, list) else [own_stops])
+    stops = with_own_stops(base_configs(path)[1], tokenizer.stop_ids)
     without_stops: Any = SimpleNamespace(
         decode=lambda new: tokenizer.decode(i for i in torch.tensor(new).flatten().tolist() if i not in stops)
     )

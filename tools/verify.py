@@ -10,18 +10,16 @@ from torch import Tensor
 
 from packtune.config import Config, ConfigWithLora, PretrainConfig
 from packtune.config_file import read_tool_arguments
-from packtune.data.dataset import Dataset
 from packtune.data.load import load_data
 from packtune.data.stages import standard_stages
-from packtune.data.tokenizer import Tokenizer
 from packtune.launch import friendly_errors, tune_process
 from packtune.model.cost import scheduling_cost
 from packtune.model.decoder import Decoder, compile_layers
 from packtune.model.lora import LoraDecoder, init_adapters, load_base
-from packtune.model.spec import read_spec
-from packtune.model.vocabulary import fit_vocabulary, untrained_tokens
+from packtune.model.spec import DecoderSpec
+from packtune.model.vocabulary import untrained_tokens
 from packtune.model.weights import empty_decoder, init_weights, load_weights
-from packtune.packing.step import pack_step
+from packtune.packing.step import Step, pack_step
 from packtune.packing.steps import StepRows, count_steps
 from packtune.training.gradients import backward, squared_norm
 from packtune.training.runtime import Runtime, read_model, start_runtime
@@ -49,12 +47,10 @@ LIMITS = {torch.float32: Gaps(1e-4, 1e-3), torch.bfloat16: Gaps(1e-2, 1e-1)}
 
 
 def first_model(
-    cfg: Config, tokenizer: Tokenizer, data: Dataset, dtype: torch.dtype, device: torch.device
+    cfg: Config, spec: DecoderSpec, tokens: list[int], dtype: torch.dtype, device: torch.device
 ) -> Decoder:
     """The model as the run starts, but without dropout."""
-    spec = fit_vocabulary(read_spec(cfg.model.path), tokenizer)
     if isinstance(cfg, ConfigWithLora):
-        tokens = untrained_tokens(spec, cfg.model.path, tokenizer, data)
         adapted = LoraDecoder(spec, dtype, cfg.lora, tokens).to_empty(device=device)
         load_base(adapted, cfg.model.path)
         init_adapters(adapted, cfg.train.seed)
@@ -67,18 +63,7 @@ def first_model(
     return model
 
 
-def compute(
-    cfg: Config, tokenizer: Tokenizer, data: Dataset, runtime: Runtime, device: torch.device, packing: bool
-) -> Result:
-    """The first step's passes through a newly loaded model."""
-    model = first_model(cfg, tokenizer, data, runtime.dtype, device)
-    spec = model.spec
-    model.checkpoint_layers = runtime.checkpoint_layers
-    if runtime.compile:
-        compile_layers(model)
-    layout = replace(cfg.batch, packing=packing, pack_tokens=runtime.pack_tokens)
-    step = pack_step(next(StepRows(data, cfg.batch)), layout, scheduling_cost(spec))
-
+def time_passes(model: Decoder, step: Step, device: torch.device, label: str) -> Result:
     backward(model(step.packs[-1].to(device))).item()  # Warm up, so that compiling is not timed.
     model.zero_grad()
     started = time.perf_counter()
@@ -87,8 +72,7 @@ def compute(
     seconds = time.perf_counter() - started
     gradients = [weight.grad.cpu() for weight in model.parameters() if weight.grad is not None]
     print(
-        f"{'Packed' if packing else 'Padded'}, {runtime.precision}: loss {loss:.6f}, "
-        f"gradient norm {squared_norm(gradients).sqrt():.6f}, "
+        f"{label}: loss {loss:.6f}, gradient norm {squared_norm(gradients).sqrt():.6f}, "
         f"{step.computed_tokens:,} tokens computed, {step.valid_tokens / seconds:,.0f} valid tokens/s",
         flush=True,
     )
@@ -115,14 +99,26 @@ def verify(cfg: Config) -> bool:
 
     lora = isinstance(cfg, ConfigWithLora)
     print("Checking LoRA's gradients." if lora else "Checking all weights' gradients, as no lora key is set.")
+    tokens = untrained_tokens(spec, cfg.model.path, tokenizer, data) if lora else []
+
+    def compute(runtime: Runtime, packing: bool) -> Result:
+        model = first_model(cfg, spec, tokens, runtime.dtype, world.device)
+        model.checkpoint_layers = runtime.checkpoint_layers
+        if runtime.compile:
+            compile_layers(model)
+        layout = replace(cfg.batch, packing=packing, pack_tokens=runtime.pack_tokens)
+        step = pack_step(next(StepRows(data, cfg.batch)), layout, scheduling_cost(spec))
+        return time_passes(
+            model, step, world.device, f"{'Packed' if packing else 'Padded'}, {runtime.precision}"
+        )
+
     plain = replace(runtime, compile=False)  # So the reference checks the compiler too.
-    padded = compute(cfg, tokenizer, data, plain, world.device, packing=False)
-    packed = compute(cfg, tokenizer, data, runtime, world.device, packing=True)
+    padded, packed = compute(plain, packing=False), compute(runtime, packing=True)
     gaps, limits = measure_gaps(packed, padded), LIMITS[runtime.dtype]
     if runtime.dtype != torch.float32 and not gaps.within(limits):
         # How much bf16 rounds depends on the model and the data, so measure it before blaming packing.
         precise = replace(plain, dtype=torch.float32, pack_tokens=runtime.pack_tokens // 2 + 1)
-        rounding = measure_gaps(padded, compute(cfg, tokenizer, data, precise, world.device, packing=False))
+        rounding = measure_gaps(padded, compute(precise, packing=False))
         limits = Gaps(max(limits.loss, 2 * rounding.loss), max(limits.gradients, 2 * rounding.gradients))
     print(f"Difference in loss:      {gaps.loss:.1e} (limit {limits.loss:.1e})")
     print(f"Difference in gradients: {gaps.gradients:.1e} (limit {limits.gradients:.1e})")

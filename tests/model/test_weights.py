@@ -4,7 +4,7 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from tiny import random_samples
+from tiny import random_samples, write_model
 from transformers import AutoModelForCausalLM
 
 from packtune.errors import UserError
@@ -73,8 +73,8 @@ def test_other_ways_to_store_the_same_weights_load_alike(tiny_model, tmp_path, e
     [
         ({NORM: None}, f"lack.*{NORM}"),
         ({"score.weight": torch.ones(1, 32)}, "unknown.*score.weight"),
-        ({NORM: torch.ones(5)}, rf"{NORM} is F32 \[5\]"),
-        ({NORM: torch.ones(32, dtype=torch.int8)}, f"{NORM} is I8"),
+        ({NORM: torch.ones(5)}, rf"{NORM} is torch.float32 \[5\]"),
+        ({NORM: torch.ones(32, dtype=torch.int8)}, f"{NORM} is torch.int8"),
         ({HEAD: torch.ones(384, 32)}, "tie_word_embeddings"),
     ],
 )
@@ -91,6 +91,19 @@ def test_a_cut_file_and_a_pickle_are_refused(tiny_model, tmp_path):
     file.rename(file.with_name("pytorch_model.bin"))
     with pytest.raises(UserError, match="save_pretrained"):
         load_model(str(file.parent))
+
+
+def test_a_file_is_opened_by_its_bytes_and_not_by_its_tensors(tmp_path, monkeypatch):
+    """Each opening parses the list of all tensors, so one for each would take quadratic time."""
+    write_model(tmp_path, num_hidden_layers=8)
+    openings, safe_open = [], weights.safe_open
+    monkeypatch.setattr(weights, "safe_open", lambda *a, **k: openings.append(a) or safe_open(*a, **k))
+    expected = load_model(str(tmp_path)).state_dict()
+    assert len(openings) == 1
+
+    monkeypatch.setattr(weights, "MAPPED_BYTES", 100_000)
+    torch.testing.assert_close(load_model(str(tmp_path)).state_dict(), expected)
+    assert 4 < len(openings) < 12
 
 
 def test_random_weights_follow_the_seed_and_the_configured_spread(tiny_model):

@@ -1,9 +1,10 @@
 """What LoRA has trained, in peft's format and merged into the base model's weights."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from packtune.errors import UserError
@@ -12,6 +13,7 @@ from packtune.model.config import ADAPTABLE, LINEAR_LAYERS, LoraConfig
 from packtune.model.names import transformers_name
 from packtune.model.nf4 import NF4Matrix, dequantize
 from packtune.model.spec import DecoderSpec
+from packtune.model.weights import Weights
 
 BASE_MODEL = "base_model_name_or_path"
 
@@ -54,20 +56,15 @@ def trained_tokens(config: Mapping[str, Any]) -> list[int]:
     return list(next(iter((config["trainable_token_indices"] or {}).values()), []))
 
 
-def peft_tensors(
-    trained: Mapping[str, Tensor], base: Mapping[str, Callable[[], Any]], config: Mapping[str, Any]
-) -> dict[str, Tensor]:
+def peft_tensors(trained: dict[str, Tensor], base: Weights, config: dict[str, Any]) -> dict[str, Tensor]:
     """The `trained` weights under peft's names. Whatever it calls them, peft wants tokens' rows whole."""
     tensors = {}
     for name, weight in trained.items():
         module, _, kind = name.rpartition(".")
         if kind == "row_changes":
-            rows = base[f"{module}.weight"]()[:][trained_tokens(config)]
-            table = (
-                module
-                if module.endswith(tuple(config["trainable_token_indices"]))
-                else transformers_name(module)
-            )
+            rows = base[f"{module}.weight"]()[trained_tokens(config)]
+            is_listed = module.endswith(tuple(config["trainable_token_indices"]))
+            table = module if is_listed else transformers_name(module)
             tensors[f"base_model.model.{table}.token_adapter.trainable_tokens_delta"] = rows + weight
         else:
             tensors[f"base_model.model.{name}.weight"] = weight
@@ -78,13 +75,13 @@ def merge(
     name: str, weight: Tensor, trained: Mapping[str, Tensor], config: Mapping[str, Any], quantized: bool
 ) -> Tensor:
     """The base model's `weight` of that name, in fp32, as the trained model applied it."""
-    module, weight = name.removesuffix(".weight"), weight.float()
+    module = name.removesuffix(".weight")
     if quantized and module.endswith("_proj"):
         weight = dequantize(NF4Matrix(weight).parts, len(weight))
+    weight = weight.to(torch.float32, copy=True)
     if f"{module}.lora_A" in trained:
         a, b = (trained[f"{module}.lora_{letter}"].to(weight) for letter in "AB")
-        return weight.addmm(b, a, alpha=config["lora_alpha"] / config["r"])
+        weight.addmm_(b, a, alpha=config["lora_alpha"] / config["r"])
     if f"{module}.row_changes" in trained:
-        weight = weight.clone()
         weight[trained_tokens(config)] += trained[f"{module}.row_changes"].to(weight)
     return weight

@@ -27,12 +27,11 @@ def untrained_tokens(spec: DecoderSpec, path: str, tokenizer: Tokenizer, data: D
     found: set[int] = set()
     weights = open_weights(spec, path)
     # A head need not know the markers that only prompts hold.
-    for name, ids in ((EMBEDDING, tokenizer.template_ids), (HEAD, tokenizer.stop_ids)):
-        if name in weights and (
-            ids := [i for i in ids if i in tokenizer.template_ids and i < spec.vocab_size]
-        ):
+    for name, markers in ((EMBEDDING, tokenizer.template_ids), (HEAD, tokenizer.stop_ids)):
+        ids = [i for i in markers if i in tokenizer.template_ids and i < spec.vocab_size]
+        if ids and name in weights:
             padding = spec.pad_token_id if name == EMBEDDING else None
-            found.update(_untrained_rows(weights[name]()[:], ids, padding))
+            found.update(_untrained_rows(weights[name](), ids, padding))
     return sorted(i for i in new | _occurring(found - new, data) if i < spec.vocab_size)
 
 

@@ -4,8 +4,9 @@ import json
 import math
 import zlib
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +23,10 @@ from packtune.model.spec import DecoderSpec, read_config, read_spec
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-NUMBER_TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
-SHARD_BYTES = 2 * 2**30
+NUMBER_TYPES = (torch.bfloat16, torch.float16, torch.float32)
+SHARD_BYTES, MAPPED_BYTES = 2 * 2**30, 2**26
+
+Weights = dict[str, Callable[[], Tensor]]  # Each function maps a tensor, which is read only as it is used.
 
 
 def empty_decoder(spec: DecoderSpec, dtype: torch.dtype) -> Decoder:
@@ -50,51 +53,42 @@ def weight_shapes(spec: DecoderSpec) -> dict[str, torch.Size]:
     return {name: weight.shape for name, weight in empty_decoder(spec, torch.float32).named_parameters()}
 
 
-def open_weights(spec: DecoderSpec, path: str) -> dict[str, Callable[[], Any]]:
-    """For each weight, a function that opens it, to be read as it is indexed.
+def open_weights(spec: DecoderSpec, path: str) -> Weights:
+    """The weights at `path`, once they are known to fit its config.
 
     Where `spec` has a larger vocabulary than `path`, each new token's row is the mean of the others.
     """
-    files = _tensor_files(model_folder(path, ["model*.safetensors", INDEX]))
-    if not files:
+    stored = _stored_weights(model_folder(path, ["model*.safetensors", INDEX]))
+    if not stored:
         raise UserError(
             f"{path} has no {SINGLE}. Other formats can run code when loaded: save the model again with "
             "transformers' save_pretrained. To train from scratch, set model.init=random."
         )
-    # Each tensor is opened on its own, so that the pages it was read from are let go at once.
-    tensors = {decoder_name(name): partial(_slice, file, name) for name, file in files.items()}
-    if spec.tied_embeddings and HEAD in tensors:
-        head = tensors.pop(HEAD)
-        if not head()[:].equal(tensors.setdefault(EMBEDDING, head)()[:]):
+    if spec.tied_embeddings and HEAD in stored:
+        head = stored.pop(HEAD)
+        if not head().equal(stored.setdefault(EMBEDDING, head)()):
             raise UserError(
                 f"{path}: {HEAD} differs from the embedding. Set tie_word_embeddings to false in config.json."
             )
     new_tokens = max(0, spec.vocab_size - read_spec(path).vocab_size)
     shapes = weight_shapes(replace(spec, vocab_size=spec.vocab_size - new_tokens))
     # Old Llama checkpoints store RoPE's frequencies, which follow from the config.
-    stored = {name for name in tensors if not name.endswith("rotary_emb.inv_freq")}
-    for fault, names in (
-        ("lack", shapes.keys() - stored),
-        ("have the unknown", stored - shapes.keys()),
-    ):
-        if names:
-            raise UserError(
-                f"{path}: the weights do not match config.json. They {fault} tensors {sorted(names)[:4]}."
-            )
+    unknown = {name for name in stored.keys() - shapes.keys() if not name.endswith("rotary_emb.inv_freq")}
+    if names := sorted(shapes.keys() - stored.keys() or unknown):
+        fault = "have the unknown" if names[0] in stored else "lack"
+        raise UserError(f"{path}: the weights do not match config.json. They {fault} tensors {names[:4]}.")
     for name, shape in shapes.items():
-        tensor = tensors[name]()
-        if tuple(tensor.get_shape()) != shape or tensor.get_dtype() not in NUMBER_TYPES:
-            found = f"{tensor.get_dtype()} {tensor.get_shape()}"
-            raise UserError(
-                f"{path}: {name} is {found}, but config.json implies floats of shape {list(shape)}."
-            )
+        tensor = stored[name]()
+        if tensor.shape != shape or tensor.dtype not in NUMBER_TYPES:
+            found = f"{tensor.dtype} {list(tensor.shape)}"
+            raise UserError(f"{path}: {name} is {found}, but config.json implies floats of {list(shape)}.")
         if new_tokens and name in (EMBEDDING, HEAD):
-            tensors[name] = partial(_with_mean_rows, tensors[name], new_tokens)
-    return {name: tensors[name] for name in shapes}
+            stored[name] = partial(_with_mean_rows, stored[name], new_tokens)
+    return {name: stored[name] for name in shapes}
 
 
-def _with_mean_rows(read: Callable[[], Any], count: int) -> Tensor:
-    table = read()[:]
+def _with_mean_rows(read: Callable[[], Tensor], count: int) -> Tensor:
+    table = read()
     return torch.cat([table, table.mean(dim=0).expand(count, -1)])
 
 
@@ -126,7 +120,7 @@ def named_generator(seed: int, name: str) -> torch.Generator:
     return torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
 
 
-def fill(parameter: Tensor, whole: Any) -> None:
+def fill(parameter: Tensor, whole: Tensor) -> None:
     """Copy this rank's rows of `whole`."""
     first, local = local_rows(parameter)
     if len(local):
@@ -135,15 +129,12 @@ def fill(parameter: Tensor, whole: Any) -> None:
 
 def local_rows(parameter: Any) -> tuple[int, Tensor]:
     """Where this rank's rows start, and the rows. FSDP cuts equal runs of rows, the last ones shorter."""
-    first, local = 0, parameter
     for axis, placement in enumerate(getattr(parameter, "placements", ())):
         if placement.is_shard():
             mesh = parameter.device_mesh
-            first, local = (
-                mesh.get_local_rank(axis) * -(-len(parameter) // mesh.size(axis)),
-                parameter.to_local(),
-            )
-    return first, local
+            rows = math.ceil(len(parameter) / mesh.size(axis))
+            return mesh.get_local_rank(axis) * rows, parameter.to_local()
+    return 0, parameter
 
 
 def _open(file: Path) -> Any:
@@ -153,21 +144,26 @@ def _open(file: Path) -> Any:
         raise UserError(f"{file} is missing or damaged ({error}). Download or copy it again.") from None
 
 
-def _slice(file: Path, name: str) -> Any:
-    """A stored tensor, read only as it is indexed."""
-    return _open(file).get_slice(name)
+def _stored_weights(folder: Path) -> Weights:
+    """What a folder's files hold, under the decoder's names."""
+    opened, mapped = cache(_open), 0
 
+    def read(file: Path, name: str) -> Tensor:
+        nonlocal mapped
+        tensor: Tensor = opened(file).get_tensor(name)
+        mapped += tensor.nbytes
+        # An open file keeps the pages that were read, but each opening parses its whole list of tensors.
+        if mapped > MAPPED_BYTES:
+            opened.cache_clear()
+            mapped = 0
+        return tensor
 
-def _tensor_files(folder: Path) -> dict[str, Path]:
-    """The file that holds each tensor."""
+    files = {}
     if (folder / SINGLE).exists():
-        return dict.fromkeys(_open(folder / SINGLE).keys(), folder / SINGLE)
-    if (folder / INDEX).exists():
-        return {
-            name: folder / file
-            for name, file in json.loads((folder / INDEX).read_bytes())["weight_map"].items()
-        }
-    return {}
+        files = dict.fromkeys(opened(folder / SINGLE).keys(), SINGLE)
+    elif (folder / INDEX).exists():
+        files = json.loads((folder / INDEX).read_bytes())["weight_map"]
+    return {decoder_name(name): partial(read, folder / file, name) for name, file in files.items()}
 
 
 def base_configs(base: str) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -175,13 +171,19 @@ def base_configs(base: str) -> tuple[dict[str, Any], dict[str, Any]]:
     folder = model_folder(base, ["config.json", "generation_config.json"])
     config = read_config(base)
     number_type = config.get("dtype") or config.get("torch_dtype") or "float32"
-    for name, file in _tensor_files(folder).items():
-        if decoder_name(name) == EMBEDDING and file.exists():
-            number_type = NUMBER_TYPES.get(_slice(file, name).get_dtype(), number_type)
+    with suppress(KeyError, UserError):  # A model that starts at random needs no weights.
+        if (dtype := _stored_weights(folder)[EMBEDDING]().dtype) in NUMBER_TYPES:
+            number_type = str(dtype).removeprefix("torch.")
     config.update({key: number_type for key in ("dtype", "torch_dtype") if key == "dtype" or key in config})
     if (folder / "generation_config.json").exists():
         return config, json.loads((folder / "generation_config.json").read_bytes())
     return config, {key: value for key, value in config.items() if key.endswith("_token_id")}
+
+
+def with_own_stops(generation: Mapping[str, Any], stop_ids: Iterable[int]) -> list[int]:
+    """The tokens at which the `generation` settings stop, then the rest of `stop_ids`."""
+    own = generation.get("eos_token_id")
+    return list(dict.fromkeys([*([own] if isinstance(own, int) else own or []), *stop_ids]))
 
 
 def save_model(
@@ -195,35 +197,36 @@ def save_model(
 
     `read` gives a whole tensor by name.
     """
+    from huggingface_hub import split_state_dict_into_shards_factory
+
     config, generation = base_configs(base)
     config["vocab_size"] = shapes[EMBEDDING][0]
     config.pop("auto_map", None)  # It names Python files, which are not copied.
+    generation["eos_token_id"] = with_own_stops(generation, stop_ids) or None
+    generation.pop("_from_model_config", None)  # With it, transformers may prefer config.json's stop token.
     stored_name = file_name if config["model_type"] == "nemotron_h" else str
     dtype: torch.dtype = getattr(torch, config["dtype"])
-    shards: list[list[str]] = [[]]
-    used = 0
-    for name, shape in shapes.items():
-        if shards[-1] and used + shape.numel() * dtype.itemsize > SHARD_BYTES:
-            shards.append([])
-            used = 0
-        shards[-1].append(name)
-        used += shape.numel() * dtype.itemsize
-
+    split = split_state_dict_into_shards_factory(
+        {name: shape.numel() * dtype.itemsize for name, shape in shapes.items()},
+        get_storage_size=int,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=SHARD_BYTES,
+    )
     folder.mkdir(parents=True, exist_ok=True)
-    weight_map = {}
-    for number, names in enumerate(shards, start=1):
-        file = SINGLE if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
+    for file, names in split.filename_to_tensors.items():
         tensors = {stored_name(name): read(name).detach().to("cpu", dtype).contiguous() for name in names}
         save_file(tensors, folder / file, metadata={"format": "pt"})
-        weight_map.update(dict.fromkeys(tensors, file))
+        del tensors  # before the next file's are read
+    if split.is_sharded:
+        files = {stored_name(name): file for name, file in split.tensor_to_filename.items()}
+        write_json(folder / INDEX, {"metadata": split.metadata, "weight_map": files})
+    write_configs(folder, config, generation)
 
-    stops = generation.get("eos_token_id")
-    stops = [] if stops is None else stops if isinstance(stops, list) else [stops]
-    generation["eos_token_id"] = list(dict.fromkeys([*stops, *stop_ids])) or None
-    generation.pop("_from_model_config", None)  # With it, transformers may prefer config.json's stop token.
-    documents = {"config.json": config, "generation_config.json": generation}
-    if len(shards) > 1:
-        total = sum(shape.numel() for shape in shapes.values()) * dtype.itemsize
-        documents[INDEX] = {"metadata": {"total_size": total}, "weight_map": weight_map}
-    for file, content in documents.items():
-        (folder / file).write_text(json.dumps(content, indent=2) + "\n")
+
+def write_configs(folder: Path, config: Mapping[str, Any], generation: Mapping[str, Any]) -> None:
+    write_json(folder / "config.json", config)
+    write_json(folder / "generation_config.json", generation)
+
+
+def write_json(file: Path, content: Mapping[str, Any]) -> None:
+    file.write_text(json.dumps(content, indent=2) + "\n")

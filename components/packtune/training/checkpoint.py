@@ -9,7 +9,7 @@ import re
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
@@ -17,8 +17,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from packtune.errors import UserError
+from packtune.model.weights import local_rows
 from packtune.training.atomic import flush_to_disk
-from packtune.training.sharding import local_part, zeros_by_rows
+from packtune.training.sharding import zeros_by_rows
 from packtune.training.state import RunState, read_state
 from packtune.training.world import World
 
@@ -26,12 +27,7 @@ STATE = "state.json"
 BASE = "base"
 OPTIMIZER = "optimizer."  # then the weight's name, a dot, and the optimizer's name for the tensor
 
-
-class Part(NamedTuple):
-    """Some rows of a tensor."""
-
-    values: Tensor
-    offsets: list[int]
+Parts = dict[str, tuple[int, Tensor]]  # of each tensor, where a run of its rows starts, and those rows
 
 
 def checkpoint_path(output_dir: Path, step: int) -> Path:
@@ -61,31 +57,30 @@ def read_checkpoint_state(checkpoint: Path) -> RunState:
     return state
 
 
-def parts_to_save(weights: Mapping[str, Tensor], optimizer: Optimizer, world: World) -> dict[str, Part]:
+def parts_to_save(weights: Mapping[str, Tensor], optimizer: Optimizer, world: World) -> Parts:
     """This rank's share of the weights and the optimizer's state: copies from a GPU, but views on the CPU."""
-    tensors: dict[str, Any] = dict(weights)
+    tensors = dict(weights)
     for name, weight in weights.items():
-        tensors |= {
-            f"{OPTIMIZER}{name}.{key}": value for key, value in optimizer.state.get(weight, {}).items()
-        }
+        for key, value in optimizer.state.get(weight, {}).items():
+            tensors[f"{OPTIMIZER}{name}.{key}"] = value
     in_first_replica = world.rank < world.size // world.replicas
     parts = {}
     for name, tensor in tensors.items():
-        if not hasattr(tensor, "device_mesh"):
-            if world.is_main:
-                parts[name] = Part(tensor.detach().cpu(), [0] * tensor.ndim)
-        elif in_first_replica and local_part(tensor).numel():
-            (chunk,) = tensor.__create_chunk_list__()
-            parts[name] = Part(local_part(tensor).cpu(), list(chunk.offsets))
+        first, rows = local_rows(tensor.detach())
+        if rows.numel() and (in_first_replica if hasattr(tensor, "device_mesh") else world.is_main):
+            parts[name] = first, rows.cpu()
     return parts
 
 
-def write_shard(file: Path, parts: Mapping[str, Part]) -> int:
+def write_shard(file: Path, parts: Parts) -> int:
     """Write one rank's parts, and return the size of the file."""
-    offsets = {name: {"saved_offsets": part.offsets} for name, part in parts.items()}
+    offsets = {
+        name: {"saved_offsets": [first, *[0] * rows.ndim][: rows.ndim]}
+        for name, (first, rows) in parts.items()
+    }
     metadata = {"format": "pt", "DCP_VERSION": "1.0", "DCP_SHARDING_INFO": json.dumps(offsets)}
     file.parent.mkdir(parents=True, exist_ok=True)
-    save_file({name: part.values for name, part in parts.items()}, file, metadata)
+    save_file({name: rows for name, (_, rows) in parts.items()}, file, metadata)
     flush_to_disk(file)
     return file.stat().st_size
 

@@ -93,7 +93,7 @@ class Saver:
         if pending:
             pending.result()
 
-    def _write(self, parts: Mapping[str, files.Part], state: RunState) -> None:
+    def _write(self, parts: files.Parts, state: RunState) -> None:
         checkpoint = files.checkpoint_path(self.run.folder, state.step)
         draft = unfinished(checkpoint)
         size, fault = 0, ""
