@@ -8,6 +8,7 @@ import pytest
 from packtune.errors import UserError
 from packtune.training.config import LogConfig
 from packtune.training.loggers import check_loggers, open_loggers
+from packtune.training.metrics import show_progress
 from packtune.training.summary import summarize
 
 
@@ -24,11 +25,11 @@ def line(step, loss, **more):
 
 def kill_and_resume(cfg, folder):
     """Steps 1 to 3, then 3 again and 4, as after a kill with the last checkpoint at step 2."""
-    with pytest.raises(SystemExit), open_loggers(cfg, folder, {"train": {"steps": 3}}) as log:
+    with pytest.raises(SystemExit), open_loggers(cfg, folder, {"train": {"steps": 3}}, 0) as log:
         for metrics in (line(1, 5.0, initial_eval_loss=6.0), line(2, 4.0), line(3, 9.0)):
             log(metrics)
         sys.exit(143)
-    with open_loggers(cfg, folder, {"train": {"steps": 4}}) as log:
+    with open_loggers(cfg, folder, {"train": {"steps": 4}}, 2) as log:
         for metrics in (line(3, 3.0), line(4, 2.0, eval_loss=2.5)):
             log(metrics)
 
@@ -87,6 +88,14 @@ def test_a_missing_logger_is_refused(monkeypatch, cfg, package):
         check_loggers(cfg)
 
 
+def test_progress_in_a_log_file_is_a_few_plain_lines(capfd, monkeypatch):
+    monkeypatch.setattr("packtune.training.metrics.SECONDS_BETWEEN_LINES", 10**6)
+    with show_progress(10, 50) as show:
+        for step in range(11, 51):
+            show(step, "loss 2.5")
+    assert re.fullmatch(r" 22% 11/50 .*loss 2.5]\n100% 50/50 .*loss 2.5]\n", capfd.readouterr().err)
+
+
 def write_metrics(folder, *lines):
     (folder / "metrics.jsonl").write_text("".join(json.dumps(metrics) + "\n" for metrics in lines))
 
@@ -96,7 +105,7 @@ def test_the_summary_has_the_held_out_loss_before_and_after_and_a_plot(tmp_path)
         tmp_path, line(1, 5, initial_eval_loss=6), line(2, 4, eval_loss=4.5), line(3, 3, eval_loss=3.5)
     )
     assert summarize(tmp_path).splitlines() == [
-        "Steps          3 in 3.0 s",
+        "Steps          3 in 0:00:03",
         "Tokens         3,000, of which 1,200 trained",
         "Speed          1,000 tokens/s, peak memory 1.5 GB",
         "Training loss  5.000 -> 3.000",

@@ -102,6 +102,14 @@ def test_a_signal_to_one_rank_stops_them_all(settings, unbroken, tmp_path):
     assert_same_run(tmp_path, unbroken)
 
 
+def test_ctrl_c_saves_although_it_ended_the_reader_of_the_output(settings, tmp_path):
+    """As under `2>&1 | tee log`."""
+    end_reader = "r, w = os.pipe(); os.dup2(w, 1); os.dup2(w, 2); os.close(r)"
+    before = in_step(1, f"{end_reader}; signal.raise_signal(signal.SIGINT)")
+    assert Job(*settings, f"output_dir={tmp_path}", before=before).wait() == [128 + signal.SIGPIPE]
+    assert checkpoints(tmp_path) == ["step-000001"]
+
+
 def test_the_clock_calls_for_checkpoints(settings, tmp_path):
     succeed(*settings, "checkpoint.minutes=1e-9", "checkpoint.keep=3", f"output_dir={tmp_path}")
     assert checkpoints(tmp_path) == ["step-000007", "step-000008", "step-000009"]

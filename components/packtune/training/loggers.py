@@ -22,14 +22,13 @@ def check_loggers(cfg: LogConfig) -> None:
 
 @contextmanager
 def open_loggers(
-    cfg: LogConfig, output_dir: Path, settings: dict[str, Any]
+    cfg: LogConfig, output_dir: Path, settings: dict[str, Any], steps_done: int
 ) -> Iterator[Callable[[dict[str, Any]], None]]:
     """Give `log(metrics)`, which takes a line of `metrics.jsonl`."""
-    check_loggers(cfg)
     with ExitStack() as stack:
         writers = []
         if cfg.tensorboard:
-            writers.append(stack.enter_context(tensorboard_writer(output_dir / "tensorboard")))
+            writers.append(stack.enter_context(tensorboard_writer(output_dir / "tensorboard", steps_done)))
         if cfg.wandb_project:
             writers.append(stack.enter_context(wandb_writer(cfg.wandb_project, output_dir, settings)))
 
@@ -45,19 +44,15 @@ def open_loggers(
 
 
 @contextmanager
-def tensorboard_writer(folder: Path) -> Iterator[Write]:
+def tensorboard_writer(folder: Path, steps_done: int) -> Iterator[Write]:
     from torch.utils.tensorboard import SummaryWriter
 
-    with ExitStack() as stack:
-        writer = None
+    def write(step: int, numbers: dict[str, float]) -> None:
+        for name, value in numbers.items():
+            writer.add_scalar(name, value, step)
 
-        def write(step: int, numbers: dict[str, float]) -> None:
-            nonlocal writer
-            # purge_step hides what a killed run logged after its last checkpoint.
-            writer = writer or stack.enter_context(SummaryWriter(str(folder), purge_step=step, flush_secs=10))
-            for name, value in numbers.items():
-                writer.add_scalar(name, value, step)
-
+    # purge_step hides what a killed run logged after its last checkpoint.
+    with SummaryWriter(str(folder), purge_step=steps_done and steps_done + 1, flush_secs=10) as writer:
         yield write
 
 

@@ -1,5 +1,6 @@
 """The few lines, and the plot, with which a run ends."""
 
+from datetime import timedelta
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import fmean
@@ -21,7 +22,7 @@ def summarize(output_dir: Path) -> str:
     window = max(1, len(lines) // 10)  # One step's loss is noisy.
     start, end = (fmean(line["loss"] for line in part) for part in (lines[:window], lines[-window:]))
     facts = {
-        "Steps": f"{last['step']:,} in {duration(seconds)}",
+        "Steps": f"{last['step']:,} in {timedelta(seconds=round(seconds))}",
         "Tokens": f"{last['total_valid_tokens']:,}, of which {last['total_loss_tokens']:,} trained",
         "Speed": f"{speed:,.0f} tokens/s, peak memory {memory:.1f} GB",
         "Training loss": f"{start:.3f} -> {end:.3f}",
@@ -42,12 +43,6 @@ def held_out_losses(lines: list[Line]) -> dict[int, float]:
     """By step, with 0 for the model before training."""
     losses = {0: lines[0].get("initial_eval_loss")} | {line["step"]: line.get("eval_loss") for line in lines}
     return {step: loss for step, loss in losses.items() if loss is not None}
-
-
-def duration(seconds: float) -> str:
-    if seconds < 120:
-        return f"{seconds:.1f} s"
-    return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
 def plot(lines: list[Line], file: Path) -> None:
