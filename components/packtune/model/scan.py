@@ -32,7 +32,7 @@ class _Convolve(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, positions, *taps = ctx.saved_tensors
-        inputs = [1, *(_shift(x, positions, back) for back in reversed(range(len(taps))))]
+        inputs: list[Tensor | int] = [1, *(_shift(x, positions, back) for back in reversed(range(len(taps))))]
         # A chunk at a time first, which stays in a CPU's cache.
         weights = (
             (gradient * each).sum(1, dtype=torch.float32).sum(0) if needed else None
