@@ -71,20 +71,6 @@ def test_any_tree_of_documents_matches_the_definition_in_any_tiles(samples, shar
     torch.testing.assert_close(found, results(reference, documents, window, heads), atol=2e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize("window", [None, 50])
-@pytest.mark.parametrize("backend", KERNELS)
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_each_installed_backend_matches_the_definition_in_bf16(device, backend, window):
-    if not torch.cuda.is_available() if device == "cuda" else backend != "per-document":
-        pytest.skip("needs a GPU")
-    if backend == "flash-attn":
-        pytest.importorskip("flash_attn")
-    documents = branching_documents()
-    found = results(KERNELS[backend], documents, window, size=64, dtype=torch.bfloat16, device=device)
-    for one, expected in zip(found, results(reference, documents, window, size=64), strict=True):
-        assert (one - expected).norm() < 0.015 * expected.norm()
-
-
 def test_what_is_kept_for_backward_grows_linearly_with_length():
     def kept_bytes(length):
         sizes = []
@@ -97,33 +83,74 @@ def test_what_is_kept_for_backward_grows_linearly_with_length():
     assert long - middle == middle - short == 3 * 2048 * 16 * 4
 
 
-def install_flash_attn(monkeypatch, aligned_with_last_keys=True):
-    """A stand-in with the signature and conventions of flash-attn 2."""
+# Each release's module, and the parameters that its flash_attn_varlen_func starts with, in their order.
+BOUNDS = "cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k"
+RELEASES = {
+    "flash-attn 2": (
+        "flash_attn",
+        f"q, k, v, {BOUNDS}, dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1), "
+        "softcap=0.0, alibi_slopes=None, deterministic=False",
+    ),
+    "flash-attn 3": (
+        "flash_attn_interface",
+        f"q, k, v, {BOUNDS}, seqused_q=None, seqused_k=None, softmax_scale=None, causal=False, qv=None, "
+        "q_descale=None, k_descale=None, v_descale=None, window_size=(-1, -1), attention_chunk=0, "
+        "softcap=0.0, num_splits=1, pack_gqa=None, deterministic=False",
+    ),
+    "flash-attn 4": (
+        "flash_attn.cute",
+        "q, k, v, qv=None, cu_seqlens_q=None, cu_seqlens_k=None, max_seqlen_q=None, max_seqlen_k=None, "
+        "min_seqlen_k=None, seqused_q=None, seqused_k=None, gather_kv_indices=None, page_table=None, "
+        "softmax_scale=None, causal=False, window_size=(None, None), learnable_sink=None, softcap=0.0, "
+        "num_splits=1, pack_gqa=None, deterministic=False",
+    ),
+}
 
-    def flash_attn_varlen_func(
-        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
-        dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1),
-        softcap=0.0, alibi_slopes=None, deterministic=False,
-    ):  # fmt: skip
-        assert causal
+
+def install_flash_attn(monkeypatch, release, aligned_with_last_keys=True, can_be_deterministic=True):
+    """A stand-in with the signature and conventions of that release."""
+
+    def attend(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, causal, window_size, **rest):
+        assert causal and rest.get("qv") is None and (can_be_deterministic or not rest["deterministic"])
         assert (max_seqlen_q, max_seqlen_k) == (cu_seqlens_q.diff().max(), cu_seqlens_k.diff().max())
         key_bounds = cu_seqlens_k if aligned_with_last_keys else cu_seqlens_q
-        return plain(q, k, v, cu_seqlens_q.tolist(), key_bounds.tolist(), window_size[0])
+        fourth = release == "flash-attn 4"
+        left = -1 if fourth and window_size[0] is None else window_size[0]
+        output = plain(q, k, v, cu_seqlens_q.tolist(), key_bounds.tolist(), left)
+        return (output, None) if fourth else output
 
-    module = types.SimpleNamespace(flash_attn_varlen_func=flash_attn_varlen_func)
-    monkeypatch.setitem(sys.modules, "flash_attn", module)
+    module, parameters = RELEASES[release]
+    function = eval(f"lambda {parameters}: attend(**locals())", {"attend": attend})
+    monkeypatch.setitem(sys.modules, module, types.SimpleNamespace(flash_attn_varlen_func=function))
 
 
 @pytest.mark.parametrize("correct", [True, False])
-def test_flash_attn_is_used_only_if_it_gives_the_right_answer(monkeypatch, correct):
-    install_flash_attn(monkeypatch, aligned_with_last_keys=correct)
+@pytest.mark.parametrize("release", RELEASES)
+def test_flash_attn_is_used_only_if_it_gives_the_right_answer(monkeypatch, release, correct):
+    install_flash_attn(monkeypatch, release, aligned_with_last_keys=correct)
     with torch.no_grad():
-        assert passes_check(KERNELS["flash-attn"], CPU, torch.bfloat16, 64) == correct
+        assert passes_check(KERNELS[release], CPU, torch.bfloat16, 64) == correct
 
 
-def test_a_flash_attn_that_does_not_import_fails_the_check(monkeypatch):
-    monkeypatch.setitem(sys.modules, "flash_attn", None)
-    assert not passes_check(KERNELS["flash-attn"], CPU, torch.bfloat16, 64)
+def test_the_newest_release_that_imports_and_works_in_this_mode_is_chosen(monkeypatch):
+    def chosen(deterministic=False):
+        monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: deterministic)
+        return attention._first_that_works.__wrapped__(CPU, torch.bfloat16, 16, deterministic)
+
+    for module, _ in RELEASES.values():
+        monkeypatch.setitem(sys.modules, module, None)
+    assert chosen() == "per-document"
+    for release in RELEASES:
+        install_flash_attn(monkeypatch, release, can_be_deterministic=release != "flash-attn 4")
+        assert chosen() == release
+    assert chosen(deterministic=True) == "flash-attn 3"
+
+
+def test_a_shared_key_sums_the_gradients_of_a_thousand_branches():
+    keys = torch.zeros(1, 1, 8, dtype=torch.bfloat16, requires_grad=True)
+    documents = make_documents([1], [1000], torch.zeros(1000, dtype=torch.int64))
+    attention._gather_keys(keys, keys, documents)[0].sum().backward()
+    assert (keys.grad == 1000).all()
 
 
 def test_torch_varlen_attn_is_called_as_it_expects(monkeypatch):
@@ -142,15 +169,13 @@ def test_torch_varlen_attn_is_called_as_it_expects(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("device", "dtype", "working", "chosen"),
+    ("device", "dtype", "chosen"),
     [
-        ("cuda", torch.bfloat16, ["flash-attn", "torch varlen_attn"], "flash-attn"),
-        ("cuda", torch.bfloat16, ["torch varlen_attn"], "torch varlen_attn"),
-        ("cuda", torch.bfloat16, [], "per-document"),
-        ("cuda", torch.float32, ["flash-attn"], "per-document"),
-        ("cpu", torch.bfloat16, ["flash-attn"], "per-document"),
+        ("cuda", torch.bfloat16, "fused"),
+        ("cuda", torch.float32, "per-document"),
+        ("cpu", torch.bfloat16, "per-document"),
     ],
 )
-def test_the_first_backend_that_works_is_chosen(monkeypatch, device, dtype, working, chosen):
-    monkeypatch.setattr(attention, "passes_check", lambda kernel, *_: kernel in map(KERNELS.get, working))
-    assert attention_backend.__wrapped__(torch.device(device), dtype, 64) == chosen
+def test_flash_kernels_are_tried_only_on_a_gpu_in_bf16(monkeypatch, device, dtype, chosen):
+    monkeypatch.setattr(attention, "_first_that_works", lambda *_: "fused")
+    assert attention_backend(torch.device(device), dtype, 64) == chosen

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from functools import cache, partial
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -14,6 +15,13 @@ from packtune.model.tiled_attention import tiled_attention
 from packtune.packing.pack import Documents, make_documents
 
 Kernel = Callable[[Tensor, Tensor, Tensor, Documents, int | None], Tensor]
+
+# Newest first: each release's module, and the window that it takes to mean none.
+FLASH_RELEASES = {
+    "flash-attn 4": ("flash_attn.cute", (None, None)),
+    "flash-attn 3": ("flash_attn_interface", (-1, -1)),
+    "flash-attn 2": ("flash_attn", (-1, -1)),
+}
 
 
 def varlen_attention(
@@ -34,14 +42,17 @@ def varlen_attention(
     return torch.cat([attend(*whole, documents), attended]) if own else attended
 
 
-@cache
 def attention_backend(device: torch.device, dtype: torch.dtype, head_size: int) -> str:
     """The name of the kernel in use. A flash kernel must first give the right answer to a small problem."""
-    if device.type == "cuda" and dtype in (torch.bfloat16, torch.float16):
-        for name in ("flash-attn", "torch varlen_attn"):
-            if passes_check(KERNELS[name], device, dtype, head_size):
-                return name
-    return "per-document"
+    if device.type == "cpu" or dtype == torch.float32:
+        return "per-document"
+    return _first_that_works(device, dtype, head_size, torch.are_deterministic_algorithms_enabled())
+
+
+@cache  # for each mode, since on some GPUs a kernel has no deterministic backward
+def _first_that_works(device: torch.device, dtype: torch.dtype, head_size: int, deterministic: bool) -> str:
+    *fused, fallback = KERNELS
+    return next((name for name in fused if passes_check(KERNELS[name], device, dtype, head_size)), fallback)
 
 
 def passes_check(kernel: Kernel, device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
@@ -53,7 +64,7 @@ def passes_check(kernel: Kernel, device: torch.device, dtype: torch.dtype, head_
     def results(attend: Kernel, compute_dtype: torch.dtype, window: int | None) -> list[Tensor]:
         random = torch.Generator().manual_seed(0)
         *qkv, upstream = (
-            torch.randn(72, n, head_size, generator=random).to(device, compute_dtype) for n in (4, 2, 2, 4)
+            torch.randn(72, n, head_size, generator=random).to(device, compute_dtype) for n in (6, 2, 2, 6)
         )
         q, k, v = (tensor.requires_grad_() for tensor in qkv)
         output = attend(q, k, v, documents, window)
@@ -74,10 +85,11 @@ def passes_check(kernel: Kernel, device: torch.device, dtype: torch.dtype, head_
         return False
 
 
-def _flash_attn(q: Tensor, k: Tensor, v: Tensor, documents: Documents, window: int | None) -> Tensor:
-    from flash_attn import flash_attn_varlen_func
-
-    output: Tensor = flash_attn_varlen_func(
+def _flash_attn(
+    module: str, no_window: object, q: Tensor, k: Tensor, v: Tensor, documents: Documents, window: int | None
+) -> Tensor:
+    """The releases agree on these arguments' names, but not on their places."""
+    output: Tensor | tuple[Tensor, ...] = import_module(module).flash_attn_varlen_func(
         q,
         *_gather_keys(k, v, documents),
         cu_seqlens_q=documents.query_bounds,
@@ -85,10 +97,10 @@ def _flash_attn(q: Tensor, k: Tensor, v: Tensor, documents: Documents, window: i
         max_seqlen_q=max(documents.query_lengths),
         max_seqlen_k=max(documents.key_lengths),
         causal=True,
-        window_size=(window - 1, 0) if window else (-1, -1),
+        window_size=(window - 1, 0) if window else no_window,
         deterministic=torch.are_deterministic_algorithms_enabled(),
     )
-    return output
+    return output[0] if isinstance(output, tuple) else output
 
 
 def _torch_varlen(q: Tensor, k: Tensor, v: Tensor, documents: Documents, window: int | None) -> Tensor:
@@ -119,8 +131,22 @@ def _gather_keys(k: Tensor, v: Tensor, documents: Documents) -> tuple[Tensor, Te
     rows = documents.key_rows
     if rows is None:
         return k, v
-    # Through fp32, so that backward sums the gradients of many branches in fp32.
-    return k.float()[rows].to(k.dtype), v.float()[rows].to(v.dtype)
+    gather: Callable[..., Tensor] = _Gather.apply
+    return gather(k, rows), gather(v, rows)
+
+
+class _Gather(torch.autograd.Function):
+    """x[rows]. Backward sums the gradients of many branches in fp32, and without sorting the rows."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, rows: Tensor) -> Tensor:
+        ctx.rows, ctx.shape = rows, x.shape
+        return x.index_select(0, rows)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        wide = gradient.float()
+        return wide.new_zeros(ctx.shape).index_add_(0, ctx.rows, wide), None
 
 
 def _masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, window: int | None) -> Tensor:
@@ -131,7 +157,7 @@ def _masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, window: int
 
 
 KERNELS: dict[str, Kernel] = {
-    "flash-attn": _flash_attn,
+    **{name: partial(_flash_attn, *release) for name, release in FLASH_RELEASES.items()},
     "torch varlen_attn": _torch_varlen,
     "per-document": tiled_attention,
 }
