@@ -4,6 +4,9 @@ Parameters have Hugging Face's shapes, and its names but for what `names.py` lis
 small updates are not rounded away, and each layer casts them to the activations' type as it goes.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, silu
@@ -11,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from packtune.model.attention import varlen_attention
 from packtune.model.hybrid import HYBRID_LAYERS
-from packtune.model.loss import summed_loss, token_log_probs
+from packtune.model.loss import Softmax, softmax_with_log_sum, summed_loss, token_log_probs
 from packtune.model.parts import Embedding, Linear, RMSNorm, project
 from packtune.model.rope import rotate, rotation
 from packtune.model.spec import DecoderSpec
@@ -63,10 +66,10 @@ class Layer(nn.Module):
         self, x: Tensor, cos: Tensor, sin: Tensor, documents: Documents, rows: Tensor | None
     ) -> Tensor:
         """The layer's output, for the given `rows` only or for all."""
-        attended = varlen_attention(*self.start(x, cos, sin), documents, self.window).flatten(1)
+        attended = varlen_attention(*self.start(x, cos, sin), documents, self.window)
         if rows is not None:
             x, attended = x[rows], attended[rows]
-        return self.finish(x, attended)
+        return self.finish(x, attended.flatten(1))
 
     def start(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return self.self_attn.forward(self.input_layernorm(x), cos, sin)
@@ -97,6 +100,7 @@ class Decoder(nn.Module):
         super().__init__()
         self.spec, self.dtype = spec, dtype
         self.checkpoint_layers = 0  # this many layers, from the first, keep no activations and run twice
+        self.softmax: Softmax = softmax_with_log_sum  # `compile_layers` replaces it
         self.model = Trunk(spec)
         self.lm_head = (
             None if spec.tied_embeddings else nn.Linear(spec.hidden_size, spec.vocab_size, bias=False)
@@ -105,7 +109,7 @@ class Decoder(nn.Module):
     def forward(self, pack: Pack) -> Tensor:
         """The loss, summed over the pack's trained tokens."""
         hidden = self.hidden(pack, pack.target_rows)
-        return summed_loss(hidden, self.head, pack.targets, pack.target_counts)
+        return summed_loss(hidden, self.head, pack.targets, pack.target_counts, self.softmax)
 
     def log_probs(self, pack: Pack) -> Tensor:
         """The log-probability of each trained token, sample after sample, with gradients."""
@@ -135,12 +139,29 @@ class Decoder(nn.Module):
 
 
 def compile_layers(model: Decoder) -> None:
-    """Compile each layer's `start` and `finish`, which is all of it but attention.
+    """Compile each layer's `start` and `finish`, which is all of it but attention, and the loss's softmax.
 
     Layers of a kind share the same code, and the token count is symbolic, so a few graphs serve all packs.
-    The last layer's `finish` is left out: it sees only the trained rows, and would need graphs of its own.
+    A CPU has other graphs from 4,096 rows on, so there the last `finish`, which sees fewer, is left out.
     """
     for layer in model.model.layers:
         for name in ("start", "finish"):
-            if hasattr(layer, name) and (layer, name) != (model.model.layers[-1], "finish"):
-                setattr(layer, name, torch.compile(getattr(layer, name), dynamic=True, fullgraph=True))
+            if hasattr(layer, name):
+                last = (layer, name) == (model.model.layers[-1], "finish")
+                setattr(layer, name, _compiled(getattr(layer, name), on_cpu=not last))
+    # A CPU's logits are in its cache anyway. After a first chunk of few rows, all would be summed in pieces.
+    model.softmax = _compiled(model.softmax, on_cpu=False, split_reductions=False)
+
+
+def _compiled(function: Callable[..., Any], on_cpu: bool, **options: Any) -> Callable[..., Any]:
+    # This fusion is chosen by three thresholds on the rows, and crossing any would compile the layer again.
+    options["triton.mix_order_reduction"] = False
+    compiled = torch.compile(function, dynamic=True, fullgraph=True, options=options)
+
+    def run(x: Tensor, *others: Any) -> Any:
+        if len(x) < 2 or (x.is_cpu and not on_cpu):  # No row, and one, would each need graphs of their own.
+            return function(x, *others)
+        torch._dynamo.mark_static(x, x.ndim - 1)  # Triton reads rows of a known width in wider loads.
+        return compiled(x, *others)
+
+    return run

@@ -5,6 +5,7 @@ Handing oneDNN the weight in the layout that it wants is quicker.
 """
 
 import platform
+from functools import cache
 from typing import Any
 
 import torch
@@ -36,6 +37,24 @@ def _forward(x: Tensor, weight: Tensor) -> Tensor:
 def weight_gradient(gradient: Tensor, x: Tensor) -> Tensor:
     """gradient^T x. Reordering either costs more than it saves in bf16."""
     return product(gradient.T, x.T) if x.dtype == torch.float32 else gradient.T @ x
+
+
+def add_weight_gradient(total: Tensor, gradient: Tensor, x: Tensor) -> None:
+    """Add gradient^T x to an fp32 `total`. A GPU does so inside the product, if it passes a check."""
+    if x.is_cpu or not _adds_in_fp32(x.device, x.dtype):
+        total.add_(weight_gradient(gradient, x))
+    else:
+        torch.addmm(total, gradient.T, x, out_dtype=torch.float32, out=total)
+
+
+@cache
+def _adds_in_fp32(device: torch.device, dtype: torch.dtype) -> bool:
+    x, total = torch.ones(8, 16, device=device, dtype=dtype), torch.full((16, 16), 1001.0, device=device)
+    try:
+        torch.addmm(total, x.T, x, out_dtype=torch.float32, out=total)
+    except RuntimeError:
+        return False
+    return bool((total == 1009).all())  # which bf16 cannot hold
 
 
 def _remember(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
