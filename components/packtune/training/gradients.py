@@ -41,7 +41,7 @@ def sum_gradients_in_fp32(weight: Any) -> None:
 
 def squared_norm(tensors: list[Tensor]) -> Tensor:
     """The sum of the squares of all elements, in float64."""
-    if tensors[0].is_cuda:
+    if not tensors[0].is_cpu:
         norms = torch.stack(torch._foreach_norm(tensors, dtype=torch.float32))
     else:  # The CPU kernel adds in order, which is off by 0.1% over a whole embedding matrix. Go by rows.
         norms = torch.cat([tensor.norm(dim=-1, dtype=torch.float32).flatten() for tensor in tensors])

@@ -6,6 +6,7 @@ out even. Here a block never crosses a row, so the state splits over any number 
 
 import math
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ class LowPrecisionAdamW(Optimizer):
         self.compiled = torch.compile(_update, dynamic=True) if compiled else None
         self.weights = [(weight, group) for group in self.param_groups for weight in group["params"]]
         self.random = torch.Generator(self.weights[0][0].device)
+        self.steps = 0  # a copy of the count in the state, since reading that would wait for the device
         self.codebooks = {
             name: torch.tensor(quant_utils.create_dynamic_map(signed), device=self.random.device)
             for name, signed in MOMENTS.items()
@@ -38,13 +40,16 @@ class LowPrecisionAdamW(Optimizer):
 
     def step(self) -> None:  # type: ignore[override]
         moving = [(weight, group) for weight, group in self.weights if weight.grad is not None]
-        steps = [(self.state[weight] or self._start(weight))["step"].add_(1) for weight, _ in moving]
-        self.random.manual_seed(int(steps[0]))  # So a run resumes exactly, and replicas round alike.
+        steps = [(self.state[weight] or self._start(weight))["step"] for weight, _ in moving]
+        torch._foreach_add_(steps, 1)
+        self.steps = self.steps + 1 if self.steps else int(steps[0])
+        self.random.manual_seed(self.steps)  # So a run resumes exactly, and replicas round alike.
+        on_device = cache(lambda *values: torch.stack([steps[0].new_full((), value) for value in values]))
         for step, (weight, group) in zip(steps, moving, strict=True):
             update = self.compiled if self.compiled and weight.ndim == 2 else _update
-            settings = torch.tensor([group["lr"], *group["betas"], group["weight_decay"], group["eps"]])
+            settings = on_device(group["lr"], *group["betas"], group["weight_decay"], group["eps"])
             for part in self._parts(weight, EAGER_VALUES if update is _update else weight.numel()):
-                update(part, step, settings.to(step.device, non_blocking=True), self.codebooks)
+                update(part, step, settings, self.codebooks)
 
     def _start(self, weight: Tensor) -> dict[str, Tensor]:
         self.state[weight] = state = {"step": torch.zeros((), device=weight.device)}
