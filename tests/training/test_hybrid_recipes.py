@@ -96,6 +96,25 @@ def test_low_precision_learns_resumes_and_keeps_the_dynamics_in_fp32(options, tm
             assert weight.dtype == (torch.float32 if ".dynamics." in name else torch.bfloat16)
 
 
+@pytest.mark.parametrize("extra", ["train.bf16_weights=true", "lora.rank=4"])
+def test_two_ranks_in_bf16_compute_with_the_same_fp32_dynamics_as_one(options, tmp_path, extra):
+    watch = """
+from packtune.model.hybrid import Dynamics
+forward = Dynamics.forward
+Dynamics.forward = lambda self: (os.write(1, f"seen {self.dt_bias.tolist()}\\n".encode()), forward(self))[1]
+"""
+    options = [*options, "train.precision=bf16", "train.steps=2", extra]
+    script, firsts = LORA if "lora" in extra else ROOT / "recipes" / "full_sft.py", []
+    for ranks in (1, 2):
+        output = succeed(
+            *options, f"output_dir={tmp_path / str(ranks)}", script=script, ranks=ranks, before=watch
+        )
+        firsts.append(output.split("seen ")[1].splitlines()[0])
+    assert firsts[0] == firsts[1]
+    for one, two in zip(read_metrics(tmp_path / "1"), read_metrics(tmp_path / "2"), strict=True):
+        assert two["loss"] == pytest.approx(one["loss"], rel=2e-3)
+
+
 def test_weight_decay_spares_the_dynamics(options, hybrid, tmp_path):
     decay = ["optimizer.lr=1e-6", "optimizer.weight_decay=1e5", "optimizer.warmup=0", "train.steps=1"]
     succeed(*options, *decay, f"output_dir={tmp_path}")

@@ -24,7 +24,7 @@ def layer_cost(spec: DecoderSpec, kind: str) -> LayerCost:
     if kind == MAMBA and (mamba := spec.mamba):
         within = SCAN_CHUNK * (mamba.groups * mamba.state_size + mamba.size)
         states = mamba.size * mamba.state_size
-        kept = norm + 7 * mamba.channels + 12 * mamba.size + 9 * mamba.heads * SCAN_CHUNK
+        kept = norm + 4 * mamba.channels + 5 * mamba.size + 3 * mamba.heads * SCAN_CHUNK
         return LayerCost(kept + states // SCAN_CHUNK, scan=within + 2 * states)
     return {
         BLOCK: LayerCost(2 * norm + attention + 3 * spec.mlp_size, attends=True),

@@ -10,6 +10,7 @@ from packtune.config import Config, ConfigWithLora
 from packtune.data.dataset import Dataset
 from packtune.data.tokenizer import Tokenizer, load_tokenizer
 from packtune.errors import UserError
+from packtune.model.adapter import adapted_layers
 from packtune.model.attention import attention_backend
 from packtune.model.cost import scheduling_cost
 from packtune.model.float8 import check_float8
@@ -50,6 +51,8 @@ def read_model(cfg: Config, world: World) -> tuple[DecoderSpec, Tokenizer]:
             "train.compile needs a compiler and Python's headers, and on a GPU Triton. Install g++ (or set "
             "CXX) and python3-dev, or unset train.compile."
         )
+    if isinstance(cfg, ConfigWithLora):
+        adapted_layers(cfg.lora, spec)
     if cfg.train.float8:
         check_float8(spec, world.device)
     cfg.data.max_length = cfg.max_length_for(spec.context_length)

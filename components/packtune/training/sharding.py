@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from packtune.model.decoder import Decoder
+from packtune.model.hybrid import Dynamics
 from packtune.model.split_attention import form_groups
 from packtune.packing.pack import Pack
 from packtune.training.world import World
@@ -22,8 +23,10 @@ def shard(model: Decoder, world: World) -> None:
     form_groups()
     shape = (world.replicas, world.size // world.replicas)
     mesh = init_device_mesh(world.device.type, shape, mesh_dim_names=("replica", "shard"))
-    policy = MixedPrecisionPolicy(model.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    for module in (*model.model.layers, model):
+    dynamics = [module for module in model.modules() if isinstance(module, Dynamics)]
+    for module in (*dynamics, *model.model.layers, model):
+        dtype = torch.float32 if module in dynamics else model.dtype
+        policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         sharded = fully_shard(module, mesh=mesh if world.replicas > 1 else mesh["shard"], mp_policy=policy)
         # The loss is already divided by the trained tokens of all ranks, so gradients are summed.
         sharded.set_gradient_divide_factor(1.0)
