@@ -25,6 +25,7 @@ from packtune.model.weights import empty_decoder, init_weights, load_model, save
 from packtune.packing.config import BatchConfig
 from packtune.packing.pack import filler, pack, pack_part, pad
 from packtune.packing.step import pack_step
+from packtune.training.footprint import EAGER_BYTES
 
 # name: (arguments for transformers, edits to the config.json that it writes; None removes a key)
 MODELS = {
@@ -207,7 +208,7 @@ def test_memory_is_linear_whatever_the_documents_and_near_its_estimate():
         return sum(storage.nbytes() for storage in set(kept))
 
     assert kept_bytes([2] * 2048) == kept_bytes([4096]) >= kept_bytes([16384]) / 4
-    assert kept_bytes([4096]) == pytest.approx(2 * 4096 * total_cost(spec)[0], rel=0.2)
+    assert kept_bytes([4096]) == pytest.approx((2 + EAGER_BYTES) * 4096 * total_cost(spec)[0], rel=0.2)
 
 
 @pytest.mark.parametrize("pattern", ["M*-", "-M*", "*-M"])
