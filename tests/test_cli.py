@@ -3,7 +3,7 @@ import platform
 import sys
 
 import pytest
-from commands import packtune, refusal, run, succeeds
+from commands import PACKTUNE, packtune, refusal, run, succeeds
 
 from packtune.config import Config
 from packtune.config_file import load_config
@@ -57,6 +57,8 @@ def test_flags_and_overrides_stand_in_any_order(folder, command):
         ("rnu", "Did you mean run?"),
         ("run full_stf", "Did you mean full_sft?"),
         ("run mine.yaml", "is not a recipe"),
+        ("run quickstart", "RECIPE --config quickstart"),
+        ("run mine.py mine.yaml", "--config FILE"),
         ("run --config quickstart train.seed=1", "Name the recipe"),
         ("run mine.py --config quickstrat", "Did you mean quickstart?"),
         ("run mine.py --times 2", "settings take no dashes"),
@@ -97,6 +99,12 @@ def test_cp_never_overwrites(tmp_path):
     assert copy.read_text() == "edited"
 
 
+def test_cp_to_a_full_disk_leaves_no_half_of_a_file(tmp_path):
+    command = ["sh", "-c", 'ulimit -f 1; exec "$@"', "sh", *PACKTUNE, "cp", "full_sft", "."]
+    assert "free space" in refusal(run(*command, cwd=tmp_path, env={"PYTHONDONTWRITEBYTECODE": "1"}))
+    assert not list(tmp_path.iterdir())
+
+
 def test_validate_knows_a_copied_recipes_own_keys_and_writes_nothing(tmp_path):
     own = (
         "from dataclasses import dataclass\n@dataclass\nclass Config(Config):\n    knob: int = 1\n\ndef main("
@@ -116,6 +124,7 @@ def test_validate_knows_a_copied_recipes_own_keys_and_writes_nothing(tmp_path):
         ("data.train.columns.promt=text", "unknown name"),
         ("model.path=./absent", "no such file or folder"),
         ("model.path=gpt", "gpt2"),
+        ("model.path=configs/tiny_llama", "has no model.safetensors"),
         ("tokenizer.path=./absent", "absent"),
         ("tokenizer.chat_template=absent.jinja", "absent.jinja"),
         ("parallel.replicas=3", "must divide"),

@@ -128,3 +128,14 @@ def test_a_mistyped_local_path_never_reaches_the_hub(path, tmp_path, monkeypatch
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     with pytest.raises(UserError, match="no such file or folder"):
         model_folder(path, ["config.json"])
+
+
+@pytest.mark.parametrize(
+    ("file", "remedy"),
+    [("run.json", "/model"), ("state.json", "packtune export"), ("adapter_config.json", "its base model")],
+)
+def test_what_a_run_leaves_beside_its_model_is_refused_by_name(tmp_path, file, remedy):
+    (tmp_path / file).write_text("{}")
+    with pytest.raises(UserError, match=remedy):
+        model_folder(str(tmp_path), ["config.json"])
+    assert model_folder(str(tmp_path), ["tokenizer*", "config.json"]) == tmp_path

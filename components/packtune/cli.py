@@ -9,6 +9,7 @@ from pathlib import Path
 from packtune.errors import UserError
 from packtune.launch import friendly_errors, parse_run_arguments
 from packtune.shipped import ROOT, did_you_mean, find_file, find_shipped, shipped_files
+from packtune.training.atomic import drafting
 
 TOOLS = {
     "inspect": "inspect_lengths.py",
@@ -68,6 +69,8 @@ def run(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     args = parse_run_arguments(parser, argv)
     if "=" in args.recipe and not Path(args.recipe).exists():
         raise UserError(f"Name the recipe before the settings: {parser.prog} full_sft {args.recipe} ...")
+    if args.recipe.endswith(".yaml") or args.recipe in [file.stem for file in shipped_files("config")]:
+        raise UserError(f"{args.recipe} is not a recipe. Try: {parser.prog} RECIPE --config {args.recipe}")
     recipe = find_file(args.recipe, "recipe")
     source = recipe.read_text(errors="replace")
     if recipe.suffix != ".py" or "run_recipe" not in source:
@@ -110,10 +113,9 @@ def copy(name: str, dest: str) -> Path:
     source, target = find_shipped(name, "recipe", "config"), Path(dest).expanduser()
     if target.is_dir() or dest.endswith("/"):
         target /= source.name
+    if target.exists():
+        raise UserError(f"{target} exists. Choose another name, or remove it first.")
     target.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        with target.open("xb") as file:
-            file.write(source.read_bytes())
-    except FileExistsError:
-        raise UserError(f"{target} exists. Choose another name, or remove it first.") from None
+    with drafting(target) as draft:
+        draft.write_bytes(source.read_bytes())
     return target

@@ -32,6 +32,15 @@ REPLACES: dict[str, dict[str, Any]] = {
     **dict.fromkeys(HELD_OUT, HELD_OUT),
 }
 OWN_KEYS = {"lora": "lora_sft", "recipe": "pretrain"}  # what only one recipe takes
+# Other trainers' names, for which the key that is spelt most alike would be a wrong guess.
+OTHER_NAMES = {
+    "learning_rate": "optimizer.lr",
+    ".*batch_size|.*accumulation.*": "batch.size",
+    "datasets?": "data.train",
+    "save_steps": "checkpoint.every",
+    "eval_steps": "train.eval_every",
+    "bf16|fp16|.*dtype": "train.precision",
+}
 TYPE_NAMES = {
     int: "a whole number",
     float: "a number",
@@ -73,7 +82,7 @@ def load_shipped_config(config: str | None, overrides: Sequence[str] = ()) -> Co
 
 
 def first_word(key: object) -> str:
-    return re.split(r"\W", str(key))[0]
+    return re.split(r"[\W_]", str(key))[0]
 
 
 def read_tool_arguments(tool: str, description: str | None) -> Config:
@@ -141,8 +150,9 @@ def nearest_key(key: str, types: dict[str, Any]) -> str:
         last_parts = SequenceMatcher(None, name, known.rpartition(".")[2]).ratio()
         return 2 * last_parts**2 + SequenceMatcher(None, key.lower(), known).ratio()
 
-    name = key.lower().rpartition(".")[2].replace("learning_rate", "lr")
-    return max(types, key=likeness)
+    name = key.lower().rpartition(".")[2]
+    meant = [known for other, known in OTHER_NAMES.items() if known in types and re.fullmatch(other, name)]
+    return max(meant or types, key=likeness)
 
 
 def apply_layer(cfg: DictConfig, types: dict[str, Any], layer: list[Setting]) -> None:
@@ -166,25 +176,20 @@ def assign(cfg: DictConfig, key: str, value: Any, hint: Any, label: str) -> None
     """Set one key, converting text to the type `hint`."""
     options = alternatives(hint)
     is_ambiguous = Any in (*options, *get_args(hint)) or len(set(options) - {NoneType}) > 1
+    is_ambiguous &= not key.startswith(SOURCE_KEYS)  # `typed_sources` converts those.
     try:
-        update(
-            cfg, key, map_text(guess, value) if is_ambiguous and not key.startswith(SOURCE_KEYS) else value
-        )
+        update(cfg, key, map_text(guess, value) if is_ambiguous else value)
         number = plain_value(cfg, key)
         if isinstance(number, float) and not math.isfinite(number):
             raise ValueError(number)
     except (OmegaConfBaseException, ValueError, TypeError, IndexError) as error:
         if hint is Any:
             raise UserError(f"{label} is not an entry of that list. Entries are numbered from 0.") from error
-        choices = [
-            str(name) for option in options if get_origin(option) is Literal for name in get_args(option)
-        ]
+        choices = [str(name) for each in options if get_origin(each) is Literal for name in get_args(each)]
         names = [TYPE_NAMES.get(get_origin(option) or option) for option in options]
         expected = " or ".join([*choices, *filter(None, names)]) or str(hint)
-        found = json.dumps(value, ensure_ascii=False, default=str)
-        raise UserError(
-            f"{label} must be {expected}, not {found}.{did_you_mean(str(value), choices)}"
-        ) from error
+        found, guessed = json.dumps(value, ensure_ascii=False, default=str), did_you_mean(str(value), choices)
+        raise UserError(f"{label} must be {expected}, not {found}.{guessed}") from error
 
 
 def typed_sources(value: Any, key: str) -> Any:

@@ -48,7 +48,7 @@ def parse_yaml(text: str | bytes, origin: str) -> Any:
         mark = error.problem_mark
         line = f", line {mark.line + 1}" if mark and isinstance(text, bytes) else ""
         cause = ", ".join(filter(None, [error.context, error.problem]))
-        advice = "Give each key once, indent with spaces, and put text with punctuation in 'single quotes'."
+        advice = "Give each key once, use no tabs or non-breaking spaces, and 'quote' text with punctuation."
         raise UserError(f"{origin}{line}: {cause}. {advice}") from error
     except yaml.YAMLError as error:
         raise UserError(f"{origin} is not UTF-8 text. Save it as UTF-8.") from error
@@ -65,9 +65,8 @@ def parse_override(override: str) -> tuple[str, Any]:
     """Split `key=value`. The value is text as typed, unless it is null or in brackets, braces or quotes."""
     key, _, value = override.partition("=")
     if not key or not value:
-        raise UserError(
-            f"{override!r} is not a setting. Write key=value with no spaces, or key=null to unset."
-        )
+        advice = "Write key=value with no spaces, key=null to unset, or --config FILE for a file."
+        raise UserError(f"{override!r} is not a setting. {advice}")
     is_yaml = value in NULLS or value[0] + value[1:][-1:] in ("[]", "{}", "''", '""')
     return key, parse_yaml(value, override) if is_yaml else value
 

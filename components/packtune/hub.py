@@ -10,6 +10,12 @@ from pathlib import Path
 from packtune.errors import UserError
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+# What a run leaves beside its model, each known by one of its files.
+NOT_MODELS = {
+    "run.json": "a run's folder. Once the run has finished, its model is {}/model",
+    "state.json": "a checkpoint. Make a model of it: packtune export {} DEST",
+    "adapter_config.json": "a LoRA adapter. Give its base model, or the merged model/ that a run leaves",
+}
 
 
 def is_hub_id(path: str) -> bool:
@@ -25,9 +31,11 @@ def model_folder(path: str, files: Sequence[str]) -> Path:
     if folder.is_file():
         raise UserError(f"{path} is a file. Give the folder that holds the model.")
     if not folder.is_dir():
-        raise UserError(
-            f"{path}: no such file or folder. Give a model's folder, or a hub id like owner/name."
-        )
+        raise UserError(f"{path}: no such file or folder. Give a folder, or a hub id like owner/name.")
+    if files[0] == "config.json" and not (folder / files[0]).exists():  # An adapter does have a tokenizer.
+        for file, what in NOT_MODELS.items():
+            if (folder / file).exists():
+                raise UserError(f"{path} is {what.format(folder)}.")
     return folder
 
 
@@ -37,12 +45,9 @@ def hub_folder(repo: str, files: list[str]) -> Path:
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     revision = None
-    with suppress(
-        errors.CachedRepoTreeNotFoundError, errors.LocalEntryNotFoundError, errors.HFValidationError
-    ):
-        get_cached_repo_tree(
-            repo
-        )  # Without the list of its files, half a snapshot would pass for a whole one.
+    absent = errors.CachedRepoTreeNotFoundError, errors.LocalEntryNotFoundError, errors.HFValidationError
+    with suppress(*absent):
+        get_cached_repo_tree(repo)  # Without the list of its files, half a snapshot would pass for whole.
         try:
             return Path(snapshot_download(repo, allow_patterns=files, local_files_only=True))
         except errors.IncompleteSnapshotError as error:
@@ -56,9 +61,7 @@ def hub_folder(repo: str, files: list[str]) -> Path:
             quiet.enter_context(disable_progress_bars())
         try:
             return Path(snapshot_download(repo, revision=revision, allow_patterns=files))
-        except (
-            Exception
-        ) as error:  # The hub's HTTP client has errors of its own, and changes between releases.
+        except Exception as error:  # The hub's HTTP client changes between releases, and has its own.
             raise UserError(explain(repo, error)) from error
 
 

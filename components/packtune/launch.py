@@ -41,9 +41,7 @@ def parse_run_arguments(parser: argparse.ArgumentParser, argv: list[str]) -> arg
     parser.add_argument("--config", help="a YAML file, or the name of one that ships")
     parser.add_argument("--nproc", type=int, default=1, metavar="N", help="ranks to start, one to a GPU")
     parser.add_argument("--validate", action="store_true", help="check the settings and stop")
-    parser.add_argument(
-        "overrides", nargs="*", default=[], metavar="key=value", help="as in optimizer.lr=1e-4"
-    )
+    parser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="as in train.epochs=2")
     args, unknown = parser.parse_known_intermixed_args(argv)
     if unknown:
         raise UserError(

@@ -89,9 +89,7 @@ def first_cause(codes: list[int | None], reports: Path, stopped: bool) -> str | 
     """Why the run failed. The other ranks' complaints that a peer has gone are only its echo."""
     for rank, code in enumerate(codes):
         if code and code < 0 and not (stopped and -code in STOP_SIGNALS):
-            advice = (
-                " If memory ran out, lower batch.pack_tokens or --nproc." if code == -signal.SIGKILL else ""
-            )
+            advice = " If memory ran out, lower batch.pack_tokens or --nproc." * (code == -signal.SIGKILL)
             return f"Error: rank {rank} was ended by {signal.Signals(-code).name}.{advice}"
     causes = sorted(reports.glob("*.cause")) or ([] if stopped else sorted(reports.glob("*.echo")))
     return causes[0].read_text(errors="replace").rstrip() if causes else None

@@ -1,4 +1,4 @@
-"""Check what a config points at, without the network and without reading rows or weights."""
+"""Check what a config points at, without the network and without reading rows or loading weights."""
 
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,9 @@ from packtune.data.sources import megatron_pairs
 from packtune.data.tokenizer import NoTokenizer, load_tokenizer
 from packtune.errors import UserError
 from packtune.hub import is_hub_id
+from packtune.model.float8 import check_float8
 from packtune.model.spec import read_spec
+from packtune.model.weights import open_weights
 from packtune.training.loggers import check_loggers
 
 
@@ -44,9 +46,9 @@ def validate(cfg: Any, ranks: int) -> str:
     if cfg.model.path not in remote:
         spec = read_spec(cfg.model.path)
         if cfg.train.float8:
-            from packtune.model.float8 import check_float8  # It imports torch.
-
             check_float8(spec)
+        if cfg.model.init == "pretrained":
+            open_weights(spec, cfg.model.path)
     notes = [f"Not looked up on the hub: {', '.join(sorted(remote))}."] if remote else []
     if cfg.tokenizer.path not in remote:
         tokenizer = load_tokenizer(cfg.tokenizer, cfg.model.path)

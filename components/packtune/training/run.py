@@ -83,9 +83,7 @@ def open_run(
         if world.size > 1:
             _require_shared(folder, world)
         if changed := differences(state.identity, identity, {}):
-            raise UserError(
-                f"Rank {world.rank} must have the settings and files of rank 0:{_listed(changed)}"
-            )
+            raise UserError(f"Rank {world.rank} needs the settings and files of rank 0:{_listed(changed)}")
         if 0 < state.step < steps:
             world.say(f"Resuming {folder} after step {state.step} of {steps}.")
         base = partial(write_base, model_path=cfg.model.path, tokenizer=tokenizer)
@@ -114,18 +112,14 @@ def _claim(folder: Path) -> Iterator[None]:
     is_run = (folder / RECORD).exists() or list_checkpoints(folder)
     foreign = [] if is_run else [path for path in folder.glob("*") if not any(map(path.match, BYSTANDERS))]
     if foreign:
-        raise UserError(
-            f"{folder} holds {min(foreign).name} and is not a run. Set output_dir to a new folder."
-        )
+        raise UserError(f"{folder} holds {min(foreign).name} and is not a run. Set a new output_dir.")
     lock = FileLock(folder / ".lock", blocking=False)
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         try:
             lock.acquire()
         except Timeout:
-            raise UserError(
-                f"Another run is using {folder}. Wait for it, or set another output_dir."
-            ) from None
+            raise UserError(f"Another run is using {folder}. Wait for it, or set a new output_dir.") from None
     try:
         for leftover in (*folder.glob(f"*{UNFINISHED}"), *folder.glob(f"checkpoints/*{UNFINISHED}")):
             delete(leftover)
@@ -143,9 +137,7 @@ def _take_up(folder: Path, new: RunState, defaults: dict[str, Any]) -> RunState:
         return new
     changed = differences(saved.identity, new.identity, defaults)
     if new.steps < (planned := max(saved.steps, exported.steps)):
-        changed.append(
-            f"train.steps or train.epochs: {planned} steps were planned, and {new.steps} are fewer"
-        )
+        changed.append(f"train.steps or train.epochs: {planned} steps were planned, not just {new.steps}")
     if changed:
         raise UserError(
             f"{folder} holds a run that differs from this one:{_listed(changed)}\n"
