@@ -1,0 +1,133 @@
+"""Time the commands, each in a new process, on random models and rows of two sizes, ten times apart."""
+
+import argparse
+import json
+import os
+import random
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+import timeit
+from collections.abc import Callable, Iterator
+from contextlib import chdir
+from functools import partial
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from packtune.model.spec import read_spec
+from packtune.model.weights import weight_shapes
+from packtune.shipped import ROOT
+from packtune.training.atomic import flush_to_disk
+from packtune.training.checkpoint import shard_path, write_shard
+from packtune.training.export import export_checkpoint
+from packtune.training.summary import summarize
+
+TINY = ROOT / "configs" / "tiny_llama"
+SETTINGS = "model.path=base data.train=train.jsonl batch.size=2 checkpoint.keep=1"
+FULL = f"run full_sft {SETTINGS} output_dir=full"
+
+
+def write_model(folder: Path, layers: int, width: int) -> None:
+    """A Llama in bf16 with about 12 * layers * width^2 weights."""
+    shutil.copytree(TINY, folder)
+    config = json.loads((folder / "config.json").read_text())
+    config |= {"num_hidden_layers": layers, "hidden_size": width, "intermediate_size": 3 * width}
+    config |= {"head_dim": 32, "num_attention_heads": width // 32, "num_key_value_heads": width // 64}
+    (folder / "config.json").write_text(json.dumps(config))
+    shapes = weight_shapes(read_spec(str(folder)))
+    weights = {name: (0.02 * torch.randn(shape)).bfloat16() for name, shape in shapes.items()}
+    save_file(weights, folder / "model.safetensors")
+
+
+def write_rows(file: str, count: int) -> None:
+    words = random.Random(file)
+    texts = (" ".join(words.choices(["the", "cat", "saw", "a", "red", "boat"], k=16)) for _ in range(count))
+    Path(file).write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+
+
+def packtune(command: str, until: str | None = None) -> float:
+    """Seconds from a command's start to its end, or to its last change to the file `until`."""
+    started = time.time()
+    result = subprocess.run([sys.executable, "-m", "packtune", *command.split()], capture_output=True)
+    if result.returncode:
+        sys.exit(result.stderr.decode())
+    return (changed(until) if until else time.time()) - started
+
+
+def changed(path: str) -> float:
+    return Path(path).stat().st_ctime
+
+
+def best_of_three(write: Callable[[Path], object]) -> float:
+    """A virtual machine can take seconds to first touch the memory that caches a new file."""
+    seconds = []
+    for _ in range(3):
+        with tempfile.TemporaryDirectory(dir=".") as folder:
+            seconds.append(timeit.timeit(partial(write, Path(folder, "written")), number=1))
+    return min(seconds)
+
+
+def plain_write(like: Path, file: Path) -> None:
+    """Put as many bytes on the disk as the file `like` holds."""
+    size, block = like.stat().st_size, os.urandom(2**22)
+    with file.open("wb") as stream:
+        stream.writelines(block[: size - start] for start in range(0, size, len(block)))
+    flush_to_disk(file)
+
+
+def timings(scale: int, layers: int, width: int) -> Iterator[tuple[str, float]]:
+    write_model(Path("base"), scale * layers, width)
+    write_rows("train.jsonl", 100)
+    metrics, checkpoint = "full/metrics.jsonl", "full/checkpoints/step-000001"
+    yield "`--help`", packtune("--help")
+    yield "`ls`", packtune("ls")
+    yield "`cp`", packtune("cp full_sft .")
+    yield "`validate`", packtune(f"validate full_sft {SETTINGS}")
+    yield "`run`, to the end of step 1", packtune(f"{FULL} train.steps=1", metrics)
+    yield "Saving a checkpoint, in that run", changed(checkpoint) - changed(metrics)
+    yield "Writing `model/`, in that run", changed("full/run.json") - changed(checkpoint)
+    shard, model = shard_path(Path(checkpoint), 0), Path("full/model/model.safetensors")
+    parts = {name: (0, tensor) for name, tensor in load_file(shard).items()}
+    yield "Saving, best of 3", best_of_three(partial(write_shard, parts=parts))
+    yield "A plain write of its bytes", best_of_three(partial(plain_write, shard))
+    yield "Exporting, best of 3", best_of_three(partial(export_checkpoint, Path(checkpoint)))
+    yield "A plain write of its bytes", best_of_three(partial(plain_write, model))
+    del parts
+    yield "Resuming, to the end of a step", packtune(f"{FULL} train.steps=2", metrics)
+    yield "The same on 2 ranks", packtune(f"{FULL} train.steps=3 --nproc 2", metrics)
+    yield "`run`, when finished already", packtune(f"{FULL} train.steps=3")
+    yield "`export`", packtune("export full exported")
+    packtune(f"run lora_sft {SETTINGS} output_dir=lora train.steps=1")
+    yield "`export` of LoRA", packtune("export lora merged")
+    yield "`verify`", packtune(f"verify {SETTINGS}")
+    yield "`generate`, 8 tokens", packtune("generate exported --prompt the --max-tokens 8")
+
+    write_model(Path("small"), layers, width)
+    write_rows("eval.jsonl", scale * 100)
+    packtune(f"{FULL} model.path=small output_dir=eval data.eval=eval.jsonl batch.size=32 train.steps=1")
+    log = Path("eval/metrics.jsonl")
+    line = json.loads(log.read_bytes())
+    seconds = changed(str(log)) - changed("eval/config.yaml") - line["step_time"]
+    yield f"Evaluating the small model on {scale * 100:,} rows", seconds
+
+    del line["eval_loss"]
+    lines = ({**line, "step": step + 1, "loss": random.random()} for step in range(scale * 10_000))
+    log.write_text("".join(json.dumps(each) + "\n" for each in lines))
+    yield f"The summary and plot of {scale * 10_000:,} steps", best_of_three(lambda _: summarize(log.parent))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--scales", type=int, nargs="+", default=[1, 10])
+    parser.add_argument("--layers", type=int, default=12, help="at scale 1")
+    parser.add_argument("--width", type=int, default=448, help="a multiple of 64")
+    args = parser.parse_args()
+    for scale in args.scales:
+        print(f"Scale {scale}")
+        with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
+            for name, seconds in timings(scale, args.layers, args.width):
+                print(f"{seconds:8.2f} s  {name}", flush=True)
