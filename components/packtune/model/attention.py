@@ -85,11 +85,9 @@ def passes_check(kernel: Kernel, device: torch.device, dtype: torch.dtype, head_
         return False
 
 
-def _flash_attn(
-    module: str, no_window: object, q: Tensor, k: Tensor, v: Tensor, documents: Documents, window: int | None
-) -> Tensor:
-    """The releases agree on these arguments' names, but not on their places."""
-    output: Tensor | tuple[Tensor, ...] = import_module(module).flash_attn_varlen_func(
+def _flash_attn(name: str, q: Tensor, k: Tensor, v: Tensor, documents: Documents, window: int | None) -> Any:
+    module, no_window = FLASH_RELEASES[name]  # They agree on the arguments' names, but not on their places.
+    output = import_module(module).flash_attn_varlen_func(
         q,
         *_gather_keys(k, v, documents),
         cu_seqlens_q=documents.query_bounds,
@@ -131,8 +129,7 @@ def _gather_keys(k: Tensor, v: Tensor, documents: Documents) -> tuple[Tensor, Te
     rows = documents.key_rows
     if rows is None:
         return k, v
-    gather: Callable[..., Tensor] = _Gather.apply
-    return gather(k, rows), gather(v, rows)
+    return _Gather.apply(k, rows), _Gather.apply(v, rows)  # type: ignore[no-untyped-call]
 
 
 class _Gather(torch.autograd.Function):
@@ -144,9 +141,8 @@ class _Gather(torch.autograd.Function):
         return x.index_select(0, rows)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        wide = gradient.float()
-        return wide.new_zeros(ctx.shape).index_add_(0, ctx.rows, wide), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad.new_zeros(ctx.shape, dtype=torch.float32).index_add_(0, ctx.rows, grad.float()), None
 
 
 def _masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, window: int | None) -> Tensor:
@@ -156,8 +152,8 @@ def _masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, window: int
     return output.transpose(1, 2).flatten(0, 1)
 
 
-KERNELS: dict[str, Kernel] = {
-    **{name: partial(_flash_attn, *release) for name, release in FLASH_RELEASES.items()},
+KERNELS: dict[str, Callable[..., Tensor]] = {
+    **{name: partial(_flash_attn, name) for name in FLASH_RELEASES},
     "torch varlen_attn": _torch_varlen,
     "per-document": tiled_attention,
 }

@@ -158,9 +158,11 @@ def _compiled(function: Callable[..., Any], on_cpu: bool, **options: Any) -> Cal
     options["triton.mix_order_reduction"] = False
     compiled = torch.compile(function, dynamic=True, fullgraph=True, options=options)
 
-    def run(x: Tensor, *others: Any) -> Any:
-        if len(x) < 2 or (x.is_cpu and not on_cpu):  # No row, and one, would each need graphs of their own.
-            return function(x, *others)
+    def run(*inputs: Any) -> Any:
+        if len(inputs[0]) < 2 or (inputs[0].is_cpu and not on_cpu):  # 0 or 1 row would need its own graph.
+            return function(*inputs)
+        # So would each way of being a view, which differs among layers and under FSDP. This hides it.
+        x, *others = (torch.ops.aten._unsafe_view(y, y.shape) if torch.is_tensor(y) else y for y in inputs)
         torch._dynamo.mark_static(x, x.ndim - 1)  # Triton reads rows of a known width in wider loads.
         return compiled(x, *others)
 

@@ -16,7 +16,6 @@ CHUNK_LOGITS = 2**26
 GPU_CHUNK_LOGITS = 2**29
 # A CPU also takes the vocabulary in blocks of about this size, whose logits stay in its cache.
 VOCABULARY_BLOCK = 2048
-
 Softmax = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 

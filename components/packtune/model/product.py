@@ -5,6 +5,7 @@ Handing oneDNN the weight in the layout that it wants is quicker.
 """
 
 import platform
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -50,10 +51,8 @@ def add_weight_gradient(total: Tensor, gradient: Tensor, x: Tensor) -> None:
 @cache
 def _adds_in_fp32(device: torch.device, dtype: torch.dtype) -> bool:
     x, total = torch.ones(8, 16, device=device, dtype=dtype), torch.full((16, 16), 1001.0, device=device)
-    try:
+    with suppress(RuntimeError):
         torch.addmm(total, x.T, x, out_dtype=torch.float32, out=total)
-    except RuntimeError:
-        return False
     return bool((total == 1009).all())  # which bf16 cannot hold
 
 

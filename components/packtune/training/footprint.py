@@ -75,8 +75,7 @@ class Footprint:
         scores = self.spec.heads * min(tokens, KEPT_KEYS) // 2 if cost.attends and not self.flash else 0
         activations = cost.kept * (size if self.compiled else size + EAGER_BYTES) + scores * size
         casts = self.ranks == 1 and size != (2 if self.bf16_weights else 4)
-        matrices = {} if self.lora else self.spec.matrices(kind)
-        joined = () if kind == MLP else JOINED
+        matrices, joined = {} if self.lora else self.spec.matrices(kind), () if kind == MLP else JOINED
         copies = sum(math.prod(sizes) for name, sizes in matrices.items() if casts or name in joined)
         return tokens * activations + size * copies
 
