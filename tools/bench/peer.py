@@ -28,12 +28,41 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--weights", choices=["bfloat16", "float32"], default="bfloat16")
     parser.add_argument("--precision", choices=["bf16", "fp32"], default="bf16")
-    parser.add_argument("--attention", choices=["sdpa", "eager"], default="sdpa")
+    parser.add_argument("--attention", choices=["sdpa", "eager", "varlen"], default="sdpa")
     parser.add_argument("--pad-to", type=int, help="round each pass up, so that the same shapes recur")
     parser.add_argument("--lora", type=int, metavar="RANK", help="adapters on all linear layers")
     parser.add_argument("--chunk", type=int, help="of a hybrid's scan")
     parser.add_argument("--compile", action="store_true")
+    parser.add_argument("--compile-layers", action="store_true", help="much quicker to start than --compile")
+    parser.add_argument("--liger", action="store_true")
     return parser.parse_args()
+
+
+def varlen_attention(module: Any, q: Any, k: Any, v: Any, mask: Any, **given: Any) -> tuple[Any, None]:
+    """torch's flash kernel for transformers, on joined rows [1, heads, tokens, size] without a window."""
+    import torch
+    from torch.nn.attention.varlen import varlen_attn
+
+    bounds, longest = given["cu_seq_lens_q"], int(given["max_length_q"])
+    if q.is_cpu:  # Only to rehearse, since the kernel needs a GPU.
+        rows = torch.bucketize(torch.arange(q.shape[2]), bounds, right=True)
+        mask = (rows[:, None] == rows).tril()
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True).transpose(
+            1, 2
+        ), None
+    q, k, v = (x[0].transpose(0, 1).to(v.dtype) for x in (q, k, v))
+    flags: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in (varlen_attn.__kwdefaults__ or ()) else {}
+    output: Any = varlen_attn(q, k, v, bounds, bounds, longest, longest, window_size=(-1, 0), **flags)
+    return output[None], None
+
+
+def compile_layers(model: Any) -> None:
+    import torch
+
+    torch._dynamo.config.recompile_limit = 64
+    model.loss_function = torch.compile(model.loss_function, dynamic=True)
+    for layer in model.model.layers:
+        layer.compile(dynamic=True)
 
 
 def load_model(args: argparse.Namespace) -> tuple[Any, Any]:
@@ -42,8 +71,9 @@ def load_model(args: argparse.Namespace) -> tuple[Any, Any]:
         os.environ["UNSLOTH_BF16_STOCHASTIC_ROUNDING"] = "0"  # Quicker, though it loses small updates.
         from unsloth import FastLanguageModel  # It must be imported before TRL, which it patches.
     import torch
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 
+    AttentionInterface.register("varlen", varlen_attention)
     dtype = getattr(torch, args.weights)
     lora: dict[str, Any] = {
         "r": args.lora,
@@ -55,6 +85,8 @@ def load_model(args: argparse.Namespace) -> tuple[Any, Any]:
         model: Any = AutoModelForCausalLM.from_pretrained(
             args.model, dtype=dtype, attn_implementation=args.attention, **chunk
         )
+        if args.compile_layers:
+            compile_layers(model)
         if args.lora:
             from peft import LoraConfig, get_peft_model
 
@@ -89,10 +121,7 @@ def bare_loop(model: Any, args: argparse.Namespace) -> None:
         return torch.tensor([row[key] + [filler] * (width - len(row[key])) for row in rows])
 
     if args.compile:
-        torch._dynamo.config.recompile_limit = 64
-        model.loss_function = torch.compile(model.loss_function, dynamic=True)
-        for layer in model.model.layers:
-            layer.compile(dynamic=True)
+        compile_layers(model)
     optimizer = torch.optim.AdamW(model.train().parameters(), args.lr, weight_decay=0, fused=True)
     data = [json.loads(line) for line in Path(args.data).read_bytes().splitlines()]
     args.output.mkdir()
@@ -133,13 +162,14 @@ def main(args: argparse.Namespace) -> None:
             self.started = time.perf_counter()
 
         def on_log(self, *_: Any, **given: Any) -> None:
-            write_metrics(args.output, self.started, **given["logs"])
+            peak = torch.cuda.max_memory_allocated() / 1e9 or None
+            write_metrics(args.output, self.started, **given["logs"], peak_memory_gb=peak)
 
     config = SFTConfig(
         output_dir=str(args.output),
         per_device_train_batch_size=args.rows_per_pass,
         gradient_accumulation_steps=args.rows // args.rows_per_pass,
-        padding_free=args.rows_per_pass > 1,
+        padding_free=args.rows_per_pass > 1 or args.attention == "varlen",
         pad_to_multiple_of=args.pad_to,
         max_length=None,
         train_sampling_strategy="sequential",
@@ -153,6 +183,7 @@ def main(args: argparse.Namespace) -> None:
         use_cpu=not torch.cuda.is_available(),
         gradient_checkpointing=False,
         torch_compile=args.compile,
+        use_liger_kernel=args.liger,
         logging_steps=1,
         save_strategy="no",
         report_to="none",

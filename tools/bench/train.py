@@ -82,7 +82,8 @@ class Run:
 def start(name: str, command: list[str], folder: Path) -> Run:
     """Start a run, suspended."""
     # A peer in another environment finds our allocator tuning through this path.
-    environment = {**os.environ, "PYTHONPATH": str(Path(packtune.__file__).parent.parent)}
+    paths = [str(Path(packtune.__file__).parent.parent), os.environ.get("PYTHONPATH")]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
     with folder.with_suffix(".log").open("w") as log:
         process = subprocess.Popen(
             command, stdout=log, stderr=log, env=environment, cwd=folder.parent, start_new_session=True

@@ -1,0 +1,94 @@
+"""Seeded stand-ins for models, a tokenizer and the public data sets, so that a benchmark needs no network."""
+
+import json
+import string
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from packtune.model.spec import read_spec
+from packtune.model.weights import named_generator, weight_shapes
+
+SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
+HEADS = ("num_attention_heads", "num_key_value_heads")
+SHAPES = {  # Qwen2.5's and Llama 3.1's
+    "0.5B": ("Qwen2", 151936, 896, 4864, 24, 14, 2),
+    "1.5B": ("Qwen2", 151936, 1536, 8960, 28, 12, 2),
+    "8B": ("Llama", 128256, 4096, 14336, 32, 32, 8),
+    "tiny": ("Qwen2", 2048, 32, 64, 2, 2, 1),
+}
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def write_model(shape: str, texts: list[Path], folder: Path) -> None:
+    """Random weights in bf16, and a tokenizer that is trained on the files of `texts`."""
+    family, *sizes = SHAPES[shape]
+    config: dict[str, Any] = {
+        "architectures": [f"{family}ForCausalLM"],
+        "model_type": family.lower(),
+        **dict(zip((*SIZES, *HEADS), sizes, strict=True)),
+        "tie_word_embeddings": family == "Qwen2",
+        "max_position_embeddings": 32768,
+        "dtype": "bfloat16",
+        "eos_token_id": 2,
+    }
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    shapes = weight_shapes(read_spec(str(folder)))
+
+    def draw(name: str) -> torch.Tensor:
+        values = torch.randn(shapes[name], generator=named_generator(0, name)).mul_(0.02)
+        return values.add_(name.endswith("norm.weight")).bfloat16()
+
+    with ThreadPoolExecutor(8) as threads:
+        weights = dict(zip(shapes, threads.map(draw, shapes), strict=True))
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    _write_tokenizer(texts, min(config["vocab_size"], 32768), folder)
+
+
+def _write_tokenizer(texts: list[Path], size: int, folder: Path) -> None:
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=size,
+        special_tokens=["<|endoftext|>", "<|im_start|>", "<|im_end|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train(list(map(str, texts)), trainer)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {"eos_token": "<|im_end|>", "pad_token": "<|endoftext|>", "chat_template": CHATML}
+    config["tokenizer_class"] = "PreTrainedTokenizerFast"
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+
+
+def write_sets(folder: Path, rows: int) -> None:
+    """Random words in place of GSM8K and the Open Assistant chats, with turns of about their lengths."""
+    random = np.random.default_rng(0)
+    words = np.array(["".join(random.choice(list(string.ascii_lowercase), 3)) for _ in range(500)])
+
+    def text(median: float, sigma: float) -> str:
+        return " ".join(random.choice(words, 1 + min(int(random.lognormal(np.log(median), sigma)), 1500)))
+
+    def chat() -> dict[str, Any]:
+        turns = [("user", 18, 1.1), ("assistant", 117, 0.9)] * random.choice([1, 2, 2, 2])
+        return {"messages": [{"role": role, "content": text(*lengths)} for role, *lengths in turns]}
+
+    problems = ({"question": text(56, 0.35), "answer": text(105, 0.45)} for _ in range(rows))
+    write_rows(folder / "gsm8k_train.jsonl", problems)
+    write_rows(folder / "oasst_chats.jsonl", (chat() for _ in range(rows)))
+
+
+def write_rows(file: Path, rows: Iterable[dict[str, Any]]) -> Path:
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return file
