@@ -58,19 +58,8 @@ def test_the_scheduler_reaches_its_modelled_efficiency():
 @pytest.mark.skipif(sys.platform != "linux", reason="needs process groups")
 def test_the_gpu_benchmark_rehearses_and_outlives_a_peer_that_fails(tmp_path):
     peers = "--peers", "trl --no-such-flag", "trl --attention=varlen"
-    bench(
-        "gpu.py",
-        "--tiny",
-        "--no-tests",
-        "--cases",
-        "0.5B-chat",
-        *peers,
-        "--steps",
-        1,
-        1,
-        "--output",
-        tmp_path,
-    )
+    brief = "--tiny", "--no-tests", "--cases", "0.5B-chat", "--steps", 1, 1
+    bench("gpu.py", *brief, *peers, "--output", tmp_path)
     report = (tmp_path / "results.md").read_text()
     ours, failed, theirs = (line.split(" | ") for line in report.splitlines() if line.startswith("| 0.5B"))
     assert failed[2] == "no result" and "unrecognized arguments" in report and theirs[3].endswith("x")

@@ -38,7 +38,7 @@ def varlen_attention(
         return attend(q, k, v, documents)
     own = sum(documents.query_lengths)
     whole, part = zip(*(x.split_with_sizes([own, len(x) - own]) for x in (q, k, v)), strict=True)
-    attended = split_attention(*part, documents.split, attend)
+    attended = split_attention(part[0], part[1], part[2], documents.split, attend)
     return torch.cat([attend(*whole, documents), attended]) if own else attended
 
 
