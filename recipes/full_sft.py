@@ -7,7 +7,6 @@ from torch import Tensor
 from torchdata.nodes import BaseNode, Mapper, PinMemory, Prefetcher
 
 from packtune.config import Config
-from packtune.data.dataset import Dataset
 from packtune.data.filters import filter_empty_labels, limit_length
 from packtune.data.load import load_data
 from packtune.data.rows import Stage
@@ -18,9 +17,9 @@ from packtune.model.decoder import compile_layers
 from packtune.model.vocabulary import untrained_tokens
 from packtune.model.weights import empty_decoder, init_weights, load_weights
 from packtune.packing.step import Step, pack_step
-from packtune.packing.steps import Cursor, StepRows
+from packtune.packing.steps import StepRows
 from packtune.training.checkpoint import load_checkpoint
-from packtune.training.evaluation import evaluate
+from packtune.training.evaluation import evaluate, evaluation_rows
 from packtune.training.gradients import backward, reduce_step, require_finite
 from packtune.training.memory import Backoff
 from packtune.training.meter import Meter
@@ -58,19 +57,19 @@ def train(cfg: Config, run: Run, world: World) -> None:
     runtime = start_runtime(cfg, spec, run.data, state, world)
     cfg.batch.pack_tokens = runtime.pack_tokens
     pretrained = cfg.model.init == "pretrained"
-    tokens = untrained_tokens(spec, cfg.model.path, run.tokenizer, run.data) if pretrained else []
+    new_tokens = untrained_tokens(spec, cfg.model.path, run.tokenizer, run.data) if pretrained else []
 
     # The model gets its memory only once it is sharded, so no rank ever holds all of it.
     model = empty_decoder(spec, runtime.dtype)
     model.checkpoint_layers = runtime.checkpoint_layers
-    lower_precision(model, cfg.train, tokens, world)
+    lower_precision(model, cfg.train, new_tokens, world)
     if runtime.compile:
         compile_layers(model)
     shard(model, world)
     model.to_empty(device=world.device)
     weights = dict(model.named_parameters())
     optimizer = build_optimizer(model, cfg.optimizer, cfg.train.compile)
-    hasten_tokens(optimizer, weights, tokens, run, cfg.model.path, world)
+    hasten_tokens(optimizer, weights, new_tokens, run, cfg.model.path, world)
     if run.checkpoint:
         load_checkpoint(run.checkpoint, weights, optimizer)
     elif pretrained:
@@ -82,8 +81,8 @@ def train(cfg: Config, run: Run, world: World) -> None:
     # Every rank schedules the whole step alike, and builds its own packs ahead of time.
     packer = partial(pack_step, cfg=cfg.batch, cost=scheduling_cost(spec), rank=world.rank, ranks=world.size)
 
-    def stream(rows: Dataset, start: Cursor = Cursor(), epochs: int | None = 1) -> BaseNode[Step]:
-        steps = Prefetcher(Mapper(StepRows(rows, cfg.batch, start, epochs), packer), prefetch_factor=2)
+    def stream(batches: StepRows) -> BaseNode[Step]:
+        steps = Prefetcher(Mapper(batches, packer), prefetch_factor=2)
         return PinMemory(steps, "cuda") if world.device.type == "cuda" else steps
 
     def passes(step: Step) -> list[Tensor]:
@@ -92,14 +91,16 @@ def train(cfg: Config, run: Run, world: World) -> None:
         return [backward(model(pack) / step.loss_tokens) for pack in packs]
 
     metrics: dict[str, float | None] = {}
-    if run.eval_data and state.step == 0:
-        metrics["initial_eval_loss"] = evaluate(model, stream(run.eval_data), world)
+    held_out = evaluation_rows(run.eval_data, runtime.pack_tokens, world)
+    if held_out and state.step == 0:
+        metrics["initial_eval_loss"] = evaluate(model, stream(held_out), world)
 
+    loader = islice(stream(StepRows(run.data, cfg.batch, state.cursor)), run.steps_left)
     meter = Meter(spec, world, runtime.dtype)
     backoff = Backoff(model, cfg.batch, packer, world)
     saver = Saver(run, cfg.checkpoint, weights, optimizer, meter, world)
     with saver, open_log(cfg, run, world) as log:
-        for step in meter.timed(islice(stream(run.data, state.cursor, epochs=None), run.steps_left)):
+        for step in meter.timed(loader):
             state = state.after(step)
             seed_step(cfg.train.seed, state.step, world)
             step, losses = backoff.run(passes, step)
@@ -112,8 +113,8 @@ def train(cfg: Config, run: Run, world: World) -> None:
             optimizer.zero_grad()
 
             metrics |= meter.read(step, state)
-            if run.eval_data and state.is_due(cfg.train.eval_every):
-                metrics["eval_loss"] = evaluate(model, stream(run.eval_data), world)
+            if held_out and state.is_due(cfg.train.eval_every):
+                metrics["eval_loss"] = evaluate(model, stream(held_out), world)
             log(step=state.step, loss=outcome.loss, grad_norm=outcome.grad_norm, lr=lr, **metrics)
             metrics.clear()
             if state.is_due(cfg.checkpoint.every) or outcome.save:

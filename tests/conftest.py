@@ -1,9 +1,18 @@
+import os
+import tempfile
+from pathlib import Path
+
 import pytest
 import tiny
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
+
+# Tests must neither find nor leave tokens in the user's cache folder. Downloaded models stay where they are.
+CACHE = tempfile.TemporaryDirectory()
+os.environ.setdefault("HF_HOME", f"{os.environ.get('XDG_CACHE_HOME') or Path.home() / '.cache'}/huggingface")
+os.environ["XDG_CACHE_HOME"] = CACHE.name
 
 
 @pytest.fixture(scope="session")

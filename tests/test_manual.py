@@ -43,7 +43,7 @@ def desk(tiny_model, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("page", filter(commands_in, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(commands_in, PAGES)), ids=lambda page: page.name)
 def test_the_commands_run(page, desk, tiny_model, tmp_path):
     """On the tiny model, for one step, on one rank."""
     folder = shutil.copytree(desk, tmp_path / "desk")

@@ -9,7 +9,7 @@ import numpy as np
 
 from packtune.data.blend import count_draws
 from packtune.data.ledger import Ledger
-from packtune.data.rows import Row
+from packtune.data.rows import INVALID, NOTHING_TO_LEARN, TOO_LONG, Row
 from packtune.data.store import Tally
 
 BAR_WIDTH = 40
@@ -43,7 +43,9 @@ def format_ledger(ledger: Ledger, listed: int | None = 3, bins: int = 6) -> str:
         lines.append(f"  dropped as {reason}: {count:,}")
         lines += [f"    {format_dropped(row)}" for row in islice(ledger.dropped_rows(reason), listed)]
         if listed is not None and count > listed:
-            lines.append(f"    and {count - listed:,} more, which `packtune inspect` lists")
+            shipped = reason in (INVALID, TOO_LONG, NOTHING_TO_LEARN)  # It runs no stage of the user's.
+            hint = ", which `packtune inspect` lists" if shipped else ""
+            lines.append(f"    and {count - listed:,} more{hint}")
     if len(ledger.accounts) > 1 and total.kept:
         lines += _format_sources(ledger)
     if total.rows_by_length:

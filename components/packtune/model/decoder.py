@@ -5,7 +5,7 @@ small updates are not rounded away, and each layer casts them to the activations
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -105,6 +105,13 @@ class Decoder(nn.Module):
         self.lm_head = (
             None if spec.tied_embeddings else nn.Linear(spec.hidden_size, spec.vocab_size, bias=False)
         )
+
+    def to_empty(self, *, device: Any, recurse: bool = True) -> Self:
+        """As torch's, but without `empty_like` of a meta tensor, which takes 0.4 s to import its kernel."""
+        if hasattr(self.head, "device_mesh"):
+            return super().to_empty(device=device, recurse=recurse)
+        self._apply(lambda weight: torch.empty(weight.shape, dtype=weight.dtype, device=device), recurse)
+        return self
 
     def forward(self, pack: Pack) -> Tensor:
         """The loss, summed over the pack's trained tokens."""

@@ -41,7 +41,7 @@ def has_compiler(device: torch.device) -> bool:
         find_spec("triton") and torch.cuda.get_device_capability(device)[0] >= 8
     ):
         return False  # Triton supports no older GPU.
-    return header.exists() and shutil.which(os.environ.get(variable, usual)) is not None
+    return os.access(header, os.R_OK) and shutil.which(os.environ.get(variable, usual)) is not None
 
 
 def compilation_pays(spec: DecoderSpec, device: torch.device, tokens_left: int) -> bool:

@@ -5,9 +5,18 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
+from packtune.data.dataset import Dataset
+from packtune.packing.config import BatchConfig
 from packtune.packing.step import Step
+from packtune.packing.steps import StepRows
 from packtune.training.sharding import reshard
 from packtune.training.world import World
+
+
+def evaluation_rows(data: Dataset | None, pack_tokens: int, world: World) -> StepRows | None:
+    """Each row once, in steps that fill a few passes, however small the training batch is."""
+    tokens = min(4 * pack_tokens, 2**16) * world.size
+    return StepRows(data, BatchConfig(tokens=tokens), epochs=1) if data else None
 
 
 @torch.no_grad()
