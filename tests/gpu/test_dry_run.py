@@ -11,7 +11,7 @@ from tiny import random_samples, sample
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from packtune.model import attention, parts, product
+from packtune.model import attention, product
 from packtune.model.config import LoraConfig
 from packtune.model.decoder import compile_layers
 from packtune.model.frozen import FrozenLinear
@@ -63,7 +63,6 @@ def as_on_a_gpu(monkeypatch):
     generator, addmm = torch.Generator, torch.addmm
     monkeypatch.setattr(attention, "_first_that_works", lambda *_: "torch varlen_attn")
     monkeypatch.setattr(product, "_adds_in_fp32", lambda *_: True)
-    monkeypatch.setattr(parts.Embedding, "forward", torch.nn.Embedding.forward)
 
     def add_in_fp32(total, a, b, out_dtype, out):
         assert total.dtype == out_dtype and a.dtype == b.dtype and total.is_contiguous()

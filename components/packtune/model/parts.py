@@ -20,9 +20,14 @@ class Linear(nn.Linear):
 
 
 def project(x: Tensor, *layers: Linear) -> Sequence[Tensor]:
-    """The outputs of several layers for one input, from one matrix product."""
+    """The outputs of several layers for one input, from one matrix product where they are cast anyway.
+
+    A joined copy of weights that need no cast would be kept for backward, even of those that FSDP frees.
+    """
     if isinstance(layers[0], FrozenLinear):
         return project_frozen(x, layers)
+    if layers[0].weight.dtype == x.dtype:
+        return [layer.forward(x) for layer in layers]
     weight = torch.cat([layer.weight.to(x.dtype) for layer in layers])
     biases = [layer.bias.to(x.dtype) for layer in layers if layer.bias is not None]
     outputs = layers[0].product(x, weight, torch.cat(biases) if biases else None)
@@ -31,7 +36,7 @@ def project(x: Tensor, *layers: Linear) -> Sequence[Tensor]:
 
 class Embedding(nn.Embedding):
     def forward(self, ids: Tensor) -> Tensor:
-        if ids.is_cuda:
+        if not ids.is_cpu:
             return super().forward(ids)
         # A CPU would sum a token's gradients in the table's type, and a sum in bf16 soon stops growing.
         distinct, places = ids.unique(return_inverse=True)

@@ -9,10 +9,9 @@ from packtune.model.adapter import adapted_layers
 from packtune.model.config import LoraConfig
 from packtune.model.cost import layer_cost
 from packtune.model.loss import CHUNK_LOGITS, GPU_CHUNK_LOGITS
-from packtune.model.spec import MLP, DecoderSpec
+from packtune.model.spec import DecoderSpec
 from packtune.model.tiled_attention import KEPT_KEYS
 
-JOINED = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")  # copied into one matrix for their product
 NF4_BYTES = 0.53  # of a weight, with its share of the scales
 EAGER_BYTES = 2  # more for each activation, since without the compiler norms and gates keep their steps
 
@@ -74,10 +73,8 @@ class Footprint:
         cost, size = layer_cost(self.spec, kind), self.dtype.itemsize
         scores = self.spec.heads * min(tokens, KEPT_KEYS) // 2 if cost.attends and not self.flash else 0
         activations = cost.kept * (size if self.compiled else size + EAGER_BYTES) + scores * size
-        casts = self.ranks == 1 and size != (2 if self.bf16_weights else 4)
-        matrices, joined = {} if self.lora else self.spec.matrices(kind), () if kind == MLP else JOINED
-        copies = sum(math.prod(sizes) for name, sizes in matrices.items() if casts or name in joined)
-        return tokens * activations + size * copies
+        casts = not self.lora and self.ranks == 1 and size != (2 if self.bf16_weights else 4)
+        return tokens * activations + casts * size * sum(map(math.prod, self.spec.matrices(kind).values()))
 
     def _loss(self, tokens: int) -> int:
         logits = min(tokens * self.spec.vocab_size, GPU_CHUNK_LOGITS if self.on_gpu else CHUNK_LOGITS)
