@@ -1,8 +1,11 @@
 """The estimate of memory against what a step really takes, and what is done with it."""
 
+import json
 import re
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
+from unittest.mock import Mock
 
 import pytest
 import tiny
@@ -11,18 +14,26 @@ from hypothesis import given
 from hypothesis import strategies as st
 from training.jobs import assert_same_run, read_metrics, refuse, succeed
 
+from packtune.config import Config
 from packtune.errors import UserError
 from packtune.model.config import LoraConfig
+from packtune.model.cost import scheduling_cost
 from packtune.model.decoder import compile_layers
 from packtune.model.lora import LoraDecoder
 from packtune.model.spec import DecoderSpec, MambaSpec
 from packtune.model.weights import empty_decoder
+from packtune.packing.config import BatchConfig
 from packtune.packing.pack import pack
+from packtune.packing.prefixes import usual_prefix
+from packtune.packing.step import pack_step
+from packtune.training import runtime
 from packtune.training.config import OptimizerConfig, TrainConfig
 from packtune.training.footprint import Footprint
-from packtune.training.memory import fit_passes, require_memory
+from packtune.training.memory import Backoff, fit_passes, require_memory
 from packtune.training.optimizer import build_optimizer
 from packtune.training.precision import lower_precision
+from packtune.training.state import RunState
+from packtune.training.world import World
 
 SMALL = DecoderSpec(4096, 128, 384, 4, 2, 32, (None,) * 6, 4096, tied_embeddings=True)
 MAMBA = MambaSpec(8, 32, 32, 2, 4, True, False, (0.0, None), (1e-3, 0.1, 1e-4), True)
@@ -93,14 +104,61 @@ def test_the_settings_have_the_last_word_on_checkpointing():
     assert fit_passes(on_gpu(HALF_B), H100, 100_000, 10**6, False) == (100_000, 0)
 
 
-def remedies(footprint, memory, longest, checkpointing=True):
-    with pytest.raises(UserError, match="needs about") as refusal:
-        require_memory(footprint, memory, longest, True, checkpointing)
-    return str(refusal.value).split("\n  ")[1:]
+def test_a_pack_size_that_is_set_is_kept_unless_it_cannot_fit():
+    footprint = on_gpu(HALF_B)
+    assert fit_passes(footprint, H100, 1000, 10**6, None, given=8) == (8, 0)
+    tokens, layers = fit_passes(footprint, H100, 1000, 10**6, None, given=100_000)
+    assert tokens == 100_000 and layers
+    for step_tokens in (5000, 10**7):
+        tokens, layers = fit_passes(footprint, H100, 1000, step_tokens, None, given=10**7)
+        assert tokens > 32768 and not layers and footprint.peak(tokens, layers) < H100
+
+
+@pytest.mark.parametrize("ranks", [1, 8])
+def test_packs_leave_room_beside_a_long_shared_prompt(ranks):
+    footprint, memory = on_gpu(EIGHT_B, lora=LoraConfig(), ranks=ranks), 40 * 10**9
+    samples = [tiny.sample([7] * 8000 + [number] * 100) for number in range(10, 74)]
+    longest, prefix = -(-8100 // ranks), usual_prefix(samples, ranks)
+    tokens, layers = fit_passes(footprint, memory, longest, 64 * 8100 // ranks, None, prefix)
+    cfg, cost = BatchConfig(pack_tokens=tokens), scheduling_cost(EIGHT_B)
+    step = pack_step(tiny.batch_of(samples), cfg, cost, 0, ranks)
+    assert footprint.peak(tokens, layers) < memory
+    assert step.valid_tokens > 7 * step.computed_tokens
+
+
+def test_no_room_is_left_for_a_prefix_that_would_save_little():
+    assert not usual_prefix([tiny.sample([7] * 800 + [number]) for number in range(8)], ranks=8)
+    assert not usual_prefix([tiny.sample([7] * 50 + [number] * 100) for number in range(8)], ranks=1)
+
+
+def test_a_run_makes_room_beside_its_shared_prompt(tiny_model, tmp_path):
+    rows = (json.dumps({"input_ids": [7] * 480 + [number] * 4}) for number in range(10, 26))
+    (data := tmp_path / "ids.jsonl").write_text("\n".join(rows))
+    settings = [f"model.path={tiny_model}", f"data.train={data}", "train.precision=fp32"]
+    succeed(*settings, f"output_dir={tmp_path / 'run'}", before=with_memory(21 * 10**6), ranks=2)
+    [line] = read_metrics(tmp_path / "run")
+    assert line["valid_tokens"] > 2 * line["computed_tokens"]
+
+
+def test_a_short_run_is_compiled_if_only_that_makes_it_fit(monkeypatch):
+    cfg, data = Config(batch=BatchConfig(tokens=4000, share_prefixes=False)), Mock(longest_sample=4000)
+    cfg.train.precision, world = "bf16", World(torch.device("cpu"))
+    monkeypatch.setattr(runtime, "has_compiler", lambda _: True)
+    for spare in (1, -1):
+        monkeypatch.setattr(runtime, "memory_per_rank", Mock(return_value=ON_CPU.peak(4000, 6) + spare))
+        runtime.check_fit(cfg, SMALL, 4000, world)
+        assert runtime.start_runtime(cfg, SMALL, data, RunState(steps=1), world).compile == (spare < 0)
+
+
+def refusal(footprint, memory, longest, checkpointing=True, adaptable=True):
+    with pytest.raises(UserError, match="needs about") as error:
+        require_memory(footprint, memory, longest, True, checkpointing, adaptable)
+    return str(error.value).split("tokens. ")[1].split("\n  ")
 
 
 def test_a_run_that_cannot_fit_is_told_what_would():
-    assert remedies(on_gpu(EIGHT_B), H100, 1024) == [
+    assert refusal(on_gpu(EIGHT_B), H100, 1024) == [
+        "It would fit with one of:",
         "optimizer.state=8bit train.bf16_weights=true",
         "the recipe lora_sft",
         "lora_sft with lora.quantize=nf4",
@@ -108,9 +166,18 @@ def test_a_run_that_cannot_fit_is_told_what_would():
     ]
     require_memory(on_gpu(EIGHT_B, eight_bit=True, bf16_weights=True), H100, 1024, True, True)
     adapted = on_gpu(EIGHT_B, lora=LoraConfig())
-    assert remedies(adapted, 24 * 10**9, 100_000)[-1] == "data.max_length=8192"
-    assert remedies(adapted, H100, 30_000, checkpointing=False)[0] == "train.activation_checkpointing=true"
-    assert not remedies(on_gpu(EIGHT_B, lora=LoraConfig(quantize="nf4")), 10**9, 1024)
+    assert "data.max_length=8192 data.truncate=true" in refusal(adapted, 24 * 10**9, 100_000)
+    assert refusal(adapted, H100, 30_000, False) == ["It would fit with train.activation_checkpointing=true."]
+    assert refusal(on_gpu(EIGHT_B, lora=LoraConfig(quantize="nf4")), 10**9, 1024) == ["Take a smaller model."]
+
+
+def test_a_remedy_names_all_that_it_needs_and_nothing_that_the_run_cannot_use():
+    full = on_gpu(EIGHT_B)
+    assert "checkpointing=true and one of" in refusal(full, H100, 30_000, checkpointing=False)[0]
+    assert "replicas=1" in refusal(replace(full, ranks=8, replicas=8), 24 * 10**9, 1024)[0]
+    pair = "the recipe lora_sft, and data.max_length=8192 data.truncate=true"
+    assert pair in refusal(full, 24 * 10**9, 100_000)
+    assert "lora" not in "".join(refusal(full, H100, 1024, adaptable=False))
 
 
 def with_memory(size):
@@ -156,6 +223,21 @@ def test_running_out_of_memory_redoes_the_step_and_changes_nothing(settings, unb
     assert_same_run(tmp_path, unbroken)
     for line, before in zip(read_metrics(tmp_path)[:2], read_metrics(unbroken), strict=False):
         assert line["microbatches"] > before["microbatches"]
+
+
+def test_layers_are_checkpointed_before_packs_get_tiny():
+    cfg = BatchConfig(pack_tokens=4500, share_prefixes=False)
+    model, tried = empty_decoder(SMALL, torch.float32), []
+
+    def passes(step):
+        tried.append((step.pack_tokens, model.checkpoint_layers))
+        if step.pack_tokens >= 2048:
+            raise torch.OutOfMemoryError
+
+    repack = partial(pack_step, cfg=cfg)
+    step = repack(tiny.batch_of(tiny.random_samples([50] * 360)))
+    Backoff(model, cfg, repack, World(torch.device("cpu"))).run(passes, step)
+    assert tried[:-1] == [(4500, 0), (3000, 0), (2048, 0), (2048, 3), (2048, 5), (2048, 6)]
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

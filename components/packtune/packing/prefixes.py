@@ -23,6 +23,14 @@ def shared_lengths(samples: Sequence[Sample]) -> list[int]:
     return [0] + [_common_length(a.input_ids, b.input_ids) for a, b in pairwise(samples)]
 
 
+def usual_prefix(samples: Sequence[Sample], ranks: int) -> int:
+    """The usual length of a shared start, where sharing on each rank saves most of the tokens. Else 0."""
+    shared = np.array(shared_lengths(sort_by_prefix(samples)))
+    shared[:: -(-len(samples) // ranks)] = 0  # A rank's first sample shares nothing.
+    saves_most = 2 * shared.sum() > sum(len(sample.input_ids) for sample in samples)
+    return int(np.average(shared, weights=shared)) if saves_most else 0
+
+
 def _common_length(a: NDArray[np.int32], b: NDArray[np.int32]) -> int:
     length = min(len(a), len(b))
     differs = a[:length] != b[:length]

@@ -60,10 +60,9 @@ def lay_out(lengths: Floats, groups: Sizes, ranks: int, cost: Cost) -> list[Part
     """The part of each rank in turn, pass after pass. Parts of like work run in the same pass."""
     numbers = np.flatnonzero(groups > 1)
     works = cost.part_work(lengths[numbers], groups[numbers]).tolist()
+    splits = zip(groups[numbers].tolist(), works, numbers.tolist(), strict=True)
     parts: list[Part] = []
-    for size, work, number in sorted(zip(groups[numbers].tolist(), works, numbers.tolist(), strict=True))[
-        ::-1
-    ]:
+    for size, work, number in sorted(splits, reverse=True):
         parts += [Part()] * (-len(parts) % size)
         parts += [Part((number,), math.ceil(lengths[number] / size), work)] * size
     return parts + [Part()] * (-len(parts) % ranks)

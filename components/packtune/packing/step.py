@@ -49,10 +49,14 @@ class Step:
         return replace(self, packs=[each.pin_memory() for each in self.packs])
 
 
+def shares_prefixes(cfg: BatchConfig, cost: Cost) -> bool:
+    return cfg.packing and cfg.share_prefixes and not cost.recurrent
+
+
 def pack_step(batch: Batch, cfg: BatchConfig, cost: Cost = Cost(), rank: int = 0, ranks: int = 1) -> Step:
     """Schedule the step for all `ranks`, and build the packs of this `rank`."""
     samples = [sample for row in batch.rows for sample in row.samples]
-    sharing = cfg.packing and cfg.share_prefixes and not cost.recurrent
+    sharing = shares_prefixes(cfg, cost)
     if sharing:
         samples = sort_by_prefix(samples)
     lengths = [len(sample.input_ids) for sample in samples]

@@ -17,9 +17,12 @@ from packtune.model.float8 import check_float8
 from packtune.model.spec import DecoderSpec, read_spec
 from packtune.model.tuning import compilation_pays, compute_dtype, has_compiler
 from packtune.model.vocabulary import fit_vocabulary
+from packtune.packing.prefixes import usual_prefix
+from packtune.packing.step import shares_prefixes
+from packtune.packing.steps import StepRows
 from packtune.training.footprint import Footprint
 from packtune.training.loggers import check_loggers
-from packtune.training.memory import fit_passes, memory_per_rank, require_memory
+from packtune.training.memory import GPU_SHARE, fit_passes, memory_per_rank, require_memory
 from packtune.training.meter import device_name
 from packtune.training.state import RunState
 from packtune.training.world import World
@@ -64,7 +67,8 @@ def check_fit(cfg: Config, spec: DecoderSpec, longest_sample: int, world: World)
     compiled = cfg.train.compile is not False and has_compiler(world.device)
     footprint, memory = _footprint(cfg, spec, compiled, world), memory_per_rank(world.device)
     checkpointing = cfg.train.activation_checkpointing is not False
-    require_memory(footprint, memory, longest_sample, _splits(cfg, spec), checkpointing)
+    adaptable = cfg.model.init == "pretrained"
+    require_memory(footprint, memory, longest_sample, _splits(cfg, spec), checkpointing, adaptable)
 
 
 def start_runtime(cfg: Config, spec: DecoderSpec, data: Dataset, state: RunState, world: World) -> Runtime:
@@ -93,31 +97,37 @@ def seed_step(seed: int, step: int, world: World) -> None:
 
 
 def _choose(cfg: Config, spec: DecoderSpec, data: Dataset, state: RunState, world: World) -> Runtime:
-    rank_tokens = (
-        cfg.batch.tokens or data.row_tokens.mean() * min(cfg.batch.size or 1, len(data))
-    ) / world.size
+    step_tokens = cfg.batch.tokens or data.row_tokens.mean() * min(cfg.batch.size or 1, len(data))
+    rank_tokens, memory = math.ceil(step_tokens / world.size), memory_per_rank(world.device)
+    longest = math.ceil(data.longest_sample / (world.size if _splits(cfg, spec) else 1))
+    checkpointing = cfg.train.activation_checkpointing
+
+    def holds_longest(footprint: Footprint, share: float = 1.0) -> bool:
+        return footprint.peak(longest, 0 if checkpointing is False else spec.layers) <= share * memory
+
     # To repeat bit for bit, a resumed run must choose as it did at its start.
     steps_left = state.steps - (0 if cfg.train.deterministic else state.step)
     compiled = cfg.train.compile
-    if compiled is None and cfg.train.float8 and world.device.type == "cuda":
-        compiled = has_compiler(world.device)  # It fuses the casts.
-    elif compiled is None:
-        compiled = compilation_pays(spec, world.device, int(steps_left * rank_tokens))
+    if compiled is None:
+        # The compiler fuses float8's casts. It also keeps fewer activations, which `check_fit` counted on.
+        casts = cfg.train.float8 and world.device.type == "cuda"
+        if casts or not holds_longest(_footprint(cfg, spec, False, world)):
+            compiled = has_compiler(world.device)
+        else:
+            compiled = compilation_pays(spec, world.device, steps_left * rank_tokens)
 
-    footprint, memory = _footprint(cfg, spec, compiled, world), memory_per_rank(world.device)
+    footprint = _footprint(cfg, spec, compiled, world)
     if cfg.parallel.reduce_once is None:
         once = replace(footprint, reduce_once=True)
-        footprint = once if once.gathered() <= memory / 4 and once.state() <= memory / 2 else footprint
-    longest = math.ceil(data.longest_sample / (world.size if _splits(cfg, spec) else 1))
-    given = min(cfg.batch.pack_tokens or 0, math.ceil(rank_tokens))
+        if once.gathered() <= memory / 4 and once.state() <= memory / 2 and holds_longest(once, GPU_SHARE):
+            footprint = once
+    prefix = 0
+    if shares_prefixes(cfg.batch, scheduling_cost(spec)):
+        first = next(iter(StepRows(data, cfg.batch)))
+        prefix = usual_prefix([sample for row in first.rows for sample in row.samples], world.size)
     pack_tokens, checkpoint_layers = fit_passes(
-        footprint,
-        memory,
-        max(longest, given),
-        cfg.batch.pack_tokens or math.ceil(rank_tokens),
-        cfg.train.activation_checkpointing,
+        footprint, memory, longest, rank_tokens, checkpointing, prefix, cfg.batch.pack_tokens
     )
-    pack_tokens = cfg.batch.pack_tokens or pack_tokens
     return Runtime(footprint.dtype, pack_tokens, checkpoint_layers, compiled, footprint.reduce_once)
 
 
