@@ -161,7 +161,7 @@ def test_the_head_and_the_last_mlp_see_only_trained_rows(windowed):
     with torch.profiler.profile(record_shapes=True) as profile:
         windowed(packed)
     products = [event.input_shapes[:2] for event in profile.events() if event.name == "aten::mm"]
-    assert [rows for (rows, _), _ in products[:9]] == [50, 50, 50, 50, 50, 3, 3, 3, 3]
+    assert [rows for (rows, _), _ in products[:15]] == [50] * (7 + 3) + [3] * (4 + 1)
 
 
 def test_filler_gives_every_parameter_a_gradient_of_zero(windowed):

@@ -36,10 +36,8 @@ def gap(result, reference):
     return (result - reference).norm() / reference.norm()
 
 
-@pytest.mark.parametrize(("load", "products"), [(load_model, 4), (load_lora, 7)])
-def test_every_product_of_a_layer_runs_in_float8_in_shapes_that_a_gpu_takes(
-    biased, load, products, monkeypatch
-):
+@pytest.mark.parametrize("load", [load_model, load_lora])
+def test_every_product_of_a_layer_runs_in_float8_in_shapes_that_a_gpu_takes(biased, load, monkeypatch):
     calls, scaled_mm = [], torch._scaled_mm
     monkeypatch.setattr(
         torch, "_scaled_mm", lambda *pair, **rest: calls.append(pair) or scaled_mm(*pair, **rest)
@@ -48,7 +46,7 @@ def test_every_product_of_a_layer_runs_in_float8_in_shapes_that_a_gpu_takes(
     exact = gradient(model)
     use_float8(model, emulate=False)
     rounded = gradient(model)
-    assert len(calls) == 3 * products * model.spec.layers
+    assert len(calls) == 3 * 7 * model.spec.layers
     assert all(a.itemsize == b.itemsize == 1 and b.shape[0] % 16 == b.shape[1] % 16 == 0 for a, b in calls)
     assert 0.01 < gap(rounded, exact) < 0.25
     use_float8(model, emulate=True)

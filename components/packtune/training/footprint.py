@@ -52,8 +52,10 @@ class Footprint:
             sharded += (self.spec.parameters - quantized) * self.dtype.itemsize
             whole = quantized * NF4_BYTES
         if self.ranks > 1:  # The tables stay gathered, and so do two layers or all.
-            layers = self.spec.layer_parameters * (0 if self.reduce_once else 1 - 2 / self.spec.layers)
-            whole += self.gathered() * (1 - max(layers, 0) / self.spec.parameters)
+            entries = self.spec.parameters - self.spec.layer_parameters
+            tables = entries * (self.dtype.itemsize + (0 if self.lora else 4))
+            share = 1 if self.reduce_once else min(1, 2 / self.spec.layers)
+            whole += tables + (self.gathered() - tables) * share
         return whole + sharded / (self.ranks // self.replicas)
 
     def gathered(self) -> int:

@@ -67,7 +67,7 @@ def open_run(
 
     Refuses rather than overwrite. `recipe` is the path of the recipe's file.
     """
-    check_fit(cfg, spec, max(each.longest_sample for each in (data, eval_data) if each), world)
+    check_fit(cfg, spec, data.longest_sample, world)
     cfg.output_dir = cfg.output_dir or default_output_dir(cfg, recipe)
     folder = Path(cfg.output_dir).expanduser()
     steps = cfg.train.steps or count_steps(data, cfg.batch, cfg.train.epochs)
