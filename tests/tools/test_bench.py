@@ -49,10 +49,10 @@ def test_a_packed_hybrid_follows_the_curve_of_transformers_on_padded_rows(tmp_pa
 
 
 def test_the_scheduler_reaches_its_modelled_efficiency():
-    rows = [line.split("|")[-4:-1] for line in bench("scheduling.py").splitlines()[2:6]]
-    for (arrival, first_fit, ours), least in zip(rows, (0.99, 0.99, 0.90, 0.76), strict=True):
+    rows = [line.split("|")[-5:-1] for line in bench("scheduling.py").splitlines()[2:6]]
+    for (arrival, first_fit, whole, ours), least in zip(rows, (0.99, 0.99, 0.95, 0.95), strict=True):
         assert float(ours) >= least
-        assert float(ours) > max(float(arrival), float(first_fit))
+        assert float(ours) >= float(whole) > max(float(arrival), float(first_fit))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs process groups")
