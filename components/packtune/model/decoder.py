@@ -110,7 +110,7 @@ class Decoder(nn.Module):
         """As torch's, but without `empty_like` of a meta tensor, which takes 0.4 s to import its kernel."""
         if hasattr(self.head, "device_mesh"):
             return super().to_empty(device=device, recurse=recurse)
-        self._apply(lambda weight: torch.empty(weight.shape, dtype=weight.dtype, device=device), recurse)
+        self._apply(lambda x: torch.empty(x.shape, dtype=x.dtype, device=device), recurse)  # type: ignore[no-untyped-call]
         return self
 
     def forward(self, pack: Pack) -> Tensor:
