@@ -4,7 +4,9 @@ import gc
 import os
 from bisect import bisect_right
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TypeVar
 
 import torch
@@ -25,6 +27,7 @@ T = TypeVar("T")
 GPU_PACK_TOKENS, CPU_PACK_TOKENS = (2048, 32768), (512, 8192)
 # Of the memory beside the state. A CPU's is shared with other programs, and running out of it is fatal.
 GPU_SHARE, CPU_SHARE = 0.8, 0.5
+CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 REMEDY_SHARE = 0.95  # of all memory: advice that fits only on paper is no help
 
 
@@ -32,6 +35,8 @@ def memory_per_rank(device: torch.device) -> int:
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with suppress(OSError, ValueError):  # A container's limit, or "max".
+        memory = min(memory, int(CGROUP_LIMIT.read_text()))
     return memory // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 

@@ -78,6 +78,8 @@ def start_runtime(cfg: Config, spec: DecoderSpec, data: Dataset, state: RunState
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
     runtime = world.gather(_choose(cfg, spec, data, state, world))[0]
+    if runtime.compile:  # Past this limit a run would crash. The default of 8 leaves little to spare.
+        torch._dynamo.config.recompile_limit = 64
     world.say(_describe(runtime, cfg, spec, world))
     if world.size > 1 and scheduling_cost(spec).recurrent:
         world.say("A model with Mamba layers cannot split a sample across ranks, so each must fit on one.")
