@@ -29,7 +29,7 @@ from packtune.packing.step import pack_step
 from packtune.training import runtime
 from packtune.training.config import OptimizerConfig, TrainConfig
 from packtune.training.footprint import Footprint
-from packtune.training.memory import Backoff, fit_passes, require_memory
+from packtune.training.memory import Backoff, fit_passes, memory_per_rank, require_memory
 from packtune.training.optimizer import build_optimizer
 from packtune.training.precision import lower_precision
 from packtune.training.state import RunState
@@ -178,6 +178,14 @@ def test_a_remedy_names_all_that_it_needs_and_nothing_that_the_run_cannot_use():
     pair = "the recipe lora_sft, and data.max_length=8192 data.truncate=true"
     assert pair in refusal(full, 24 * 10**9, 100_000)
     assert "lora" not in "".join(refusal(full, H100, 1024, adaptable=False))
+
+
+@pytest.mark.parametrize("limit", ["max", "1000000"])
+def test_a_containers_limit_counts(monkeypatch, tmp_path, limit):
+    (file := tmp_path / "memory.max").write_text(f"{limit}\n")
+    monkeypatch.setattr("packtune.training.memory.CGROUP_LIMIT", file)
+    found = memory_per_rank(torch.device("cpu"))
+    assert found > 10**9 if limit == "max" else found == 10**6
 
 
 def with_memory(size):

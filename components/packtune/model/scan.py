@@ -27,7 +27,8 @@ class _Convolve(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, positions: Tensor, bias: Tensor | None, *taps: Tensor) -> Tensor:
         ctx.save_for_backward(x, positions, *taps)
         total = _filter(x, taps, positions, 1)
-        return (total if bias is None else total + bias).to(x.dtype)
+        # Without the copy, torch 2.11's compiler gives an fp32 result a gradient of zero.
+        return (total if bias is None else total + bias).to(x.dtype, copy=True)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
