@@ -71,6 +71,16 @@ def test_a_step_of_long_and_short_samples_is_that_of_one_rank(tmp_path, ranks, s
     assert [line["split_samples"] for line in read_metrics(tmp_path / "one")] == [0, 0]
 
 
+def test_a_hybrid_says_that_it_cannot_split_and_trains_the_long_sample_whole(tmp_path):
+    settings = mixed_step(tmp_path, {})
+    config = {**tiny.SHAPE, "model_type": "nemotron_h", "hybrid_override_pattern": "M*", "head_dim": 8}
+    config |= {"mamba_num_heads": 4, "mamba_head_dim": 16, "ssm_state_size": 8, "n_groups": 2}
+    (tmp_path / "base/config.json").write_text(json.dumps(config))
+    output = succeed(*settings, "model.init=random", f"output_dir={tmp_path / 'run'}", ranks=2)
+    assert "cannot split a sample" in output
+    assert [(line["split_samples"], line["rows"]) for line in read_metrics(tmp_path / "run")] == [(0, 8)] * 2
+
+
 def test_a_rank_keeps_its_share_of_the_activations(tmp_path):
     tiny.write_model(tmp_path, **ODD_HEADS)
     (script := tmp_path / "kept.py").write_text(f"import sys, torch\n{KEPT_BYTES}")

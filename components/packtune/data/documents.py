@@ -43,13 +43,6 @@ class Corpus(Protocol):
     def tokens(self, start: int, stop: int) -> NDArray[np.integer[Any]]: ...
 
 
-class UnknownToken(UserError):
-    """torchdata raises a thread's error anew, with the traceback before the message. This leaves that off."""
-
-    def __init__(self, message: str) -> None:
-        super().__init__(message.rpartition(".UnknownToken: ")[2].strip())
-
-
 def count_pieces(lengths: Ids, max_length: int) -> Ids:
     """How many rows `split_sample` would make of documents of these lengths."""
     return np.asarray(np.maximum(lengths + (max_length - 3), 0) // (max_length - 1))
@@ -118,7 +111,7 @@ class DocumentRows:
         corpus, document = self._document(slot)
         ids = corpus.tokens(start, start + length)
         if ids.min() < 0 or int(ids.max()) >= self.vocab_size:
-            raise UnknownToken(
+            raise UserError(
                 f"{corpus.name}: document {document + 1} (counted from 1) holds token id "
                 f"{ids.min() if ids.min() < 0 else ids.max()}, but the model's ids are 0 to "
                 f"{self.vocab_size - 1}. Make the file with the model's tokenizer, or copy it again."

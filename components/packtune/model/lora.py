@@ -60,9 +60,9 @@ def load_base(model: LoraDecoder, path: str) -> None:
     for name, read in open_weights(model.spec, path).items():
         module = model.get_submodule(name.rpartition(".")[0])
         if isinstance(module, FrozenLinear) and module.weight is None and name.endswith("weight"):
-            module.quantized = NF4Matrix(read()[:].to(model.head.device))
+            module.quantized = NF4Matrix(read().to(model.head.device))
         elif isinstance(module, FrozenTable) and module.tokens:
-            fill(module.weight, module.with_extra_columns(read()[:]))
+            fill(module.weight, module.with_extra_columns(read()))
         else:
             fill(model.get_parameter(name), read())
 

@@ -19,6 +19,10 @@ class Cost(NamedTuple):
     heads: int = 0  # of attention, which the ranks of a split sample deal out; 0: no sample is split
     recurrent: bool = False  # a layer carries a state along each sample, so none is shared or split
 
+    @property
+    def splits(self) -> bool:
+        return self.heads > 0 and not self.recurrent
+
     def size(self, length: ArrayLike, shared: ArrayLike = 0) -> Floats:
         """The room that samples of `length` tokens take in a pack that holds their first `shared` already."""
         room: Floats = np.subtract(length, np.multiply(shared, 1.0 - self.gathered))

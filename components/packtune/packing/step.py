@@ -26,7 +26,7 @@ class Step:
     loss_tokens: int
     scored_tokens: int  # rows that go through the head: the loss tokens, a shared one once
     spans: list[tuple[int, int]]  # (first, end) of the positions computed of each sample, and of filler
-    split_samples: int = 0
+    split_samples: int
 
     @property
     def rows(self) -> int:

@@ -134,7 +134,7 @@ def _choose(cfg: Config, spec: DecoderSpec, data: Dataset, state: RunState, worl
 
 
 def _splits(cfg: Config, spec: DecoderSpec) -> bool:
-    return cfg.batch.packing and scheduling_cost(spec).heads > 0
+    return cfg.batch.packing and scheduling_cost(spec).splits
 
 
 def _footprint(cfg: Config, spec: DecoderSpec, compiled: bool, world: World) -> Footprint:
