@@ -107,9 +107,10 @@ def linear_results(multiply, x, weight, upstream):
     return output, *torch.autograd.grad(output, leaves, upstream)
 
 
-@pytest.mark.parametrize("transposed", [False, True])
-def test_int8_leaves_the_forward_alone_and_gives_gradients_to_about_a_percent(threads, transposed):
+@pytest.mark.parametrize(("transposed", "outputs"), [(False, 288), (True, 288), (False, 274)])
+def test_int8_leaves_the_forward_alone_and_gives_gradients_to_about_a_percent(threads, transposed, outputs):
     x, weight, upstream = linear_problem()
+    weight, upstream = weight[:outputs], upstream[:, :outputs]
     weight = weight.T.contiguous().T if transposed else weight
     found, pure = (linear_results(multiply, x, weight, upstream) for multiply in (int8_linear, linear))
     exact = linear_results(torch.nn.functional.linear, x.double(), weight.double(), upstream.double())

@@ -11,12 +11,16 @@ from hypothesis import strategies as st
 from tiny import prefix_trees, random_samples, sample
 from torch.nn.functional import conv1d, normalize
 
+from packtune.kernels.cpu import has_numba
+from packtune.kernels.device import has_bf16
 from packtune.kernels.recurrent import CHUNK, convolve, scan
 from packtune.kernels.recurrent.layout import make_schedule
 from packtune.packing import pack
 
 SCAN = sys.modules[scan.__module__]
 RULES = pytest.mark.parametrize("delta", [True, False], ids=["delta", "mamba2"])
+
+NUMBA = pytest.mark.skipif(not has_numba(), reason="needs numba, on x86 Linux")
 
 
 @st.composite
@@ -51,11 +55,11 @@ def token_by_token(q, k, v, log_decay, beta, delta, state=0):
     return torch.stack(outputs), state
 
 
-def scan_inputs(tokens, groups=2, speed=0.1):
+def scan_inputs(tokens, groups=2, speed=0.1, sizes=(5, 3)):
     random = torch.Generator().manual_seed(0)
-    q, k = normalize(torch.randn(2, tokens, groups, 5, generator=random), dim=-1)
+    q, k = normalize(torch.randn(2, tokens, groups, sizes[0], generator=random), dim=-1)
     rates, beta = torch.rand(2, tokens, 4, generator=random)
-    return [q, k, torch.randn(tokens, 4, 3, generator=random), -speed * rates, 2 * beta]
+    return [q, k, torch.randn(tokens, 4, sizes[1], generator=random), -speed * rates, 2 * beta]
 
 
 def assert_same_with_gradients(function, reference, inputs):
@@ -86,6 +90,34 @@ def test_the_scan_and_its_gradients_are_those_of_a_loop(delta, samples, groups, 
         assert_scans_as_a_loop(scan, pack(samples, True).documents, delta, groups=groups, speed=speed)
 
 
+@NUMBA
+@RULES
+@settings(max_examples=15)
+@given(TREES, st.sampled_from([1, 2, 4]), st.sampled_from([0.01, 1, 30]), st.sampled_from([1, 2, 3]))
+def test_the_numba_scan_and_its_gradients_are_those_of_a_loop(delta, samples, groups, speed, threads):
+    documents, sizes = pack(samples, True).documents, (64, 32) if threads % 2 else (32, 96)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch, "get_num_threads", lambda: threads)  # which decides the heads in a task
+        patch.setattr(SCAN, "_torch", None)
+        assert_scans_as_a_loop(scan, documents, delta, groups=groups, speed=speed, sizes=sizes)
+
+
+@NUMBA
+@RULES
+@pytest.mark.skipif(not has_bf16(torch.device("cpu")), reason="needs bf16 instructions")
+def test_the_numba_scan_in_bf16_rounds_only_its_results(delta):
+    q, k, v, *gates = scan_inputs(150, sizes=(32, 32))
+    k, documents = normalize(k + 4 * k[0], dim=-1), pack(random_samples([99, 51])).documents  # keys alike
+
+    def results(dtype):
+        leaves = [x.requires_grad_() for x in (*(x.bfloat16().to(dtype) for x in (q, k, v)), *gates)]
+        output = scan(leaves, documents, delta)
+        return output, *torch.autograd.grad(output, leaves, v.flip(0).bfloat16().to(dtype))
+
+    for found, exact in zip(results(torch.bfloat16), results(torch.float32), strict=True):
+        assert (found - exact).norm() < 2**-8 * exact.norm()
+
+
 @given(TREES, st.integers(1, 7), st.booleans())
 def test_the_convolution_and_its_gradients_are_torchs_on_each_sample(samples, taps, share):
     documents, random = pack(samples, share).documents, torch.Generator().manual_seed(0)
@@ -102,10 +134,11 @@ def test_the_convolution_and_its_gradients_are_torchs_on_each_sample(samples, ta
 
 
 @RULES
-def test_backward_keeps_only_the_inputs_and_a_state_for_each_fork(delta):
+@pytest.mark.parametrize("sizes", [(5, 3), (32, 32)])
+def test_backward_keeps_only_the_inputs_and_a_state_for_each_fork(delta, sizes):
     def kept_bytes(samples):
         documents, kept = pack(samples, True).documents, {}
-        inputs = [x.clone().requires_grad_() for x in scan_inputs(sum(documents.query_lengths))]
+        inputs = [x.clone().requires_grad_() for x in scan_inputs(sum(documents.query_lengths), sizes=sizes)]
 
         def keep(x):
             kept[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
@@ -116,7 +149,7 @@ def test_backward_keeps_only_the_inputs_and_a_state_for_each_fork(delta):
         return sum(kept.values()) - sum(x.nbytes for x in inputs)
 
     assert kept_bytes([sample([n, 1]) for n in range(300)]) == kept_bytes(random_samples([600])) == 0
-    assert kept_bytes([sample([1] * 70 + [n, 1]) for n in range(300)]) == 4 * 5 * 3 * 4
+    assert kept_bytes([sample([1] * 70 + [n, 1]) for n in range(300)]) == 4 * sizes[0] * sizes[1] * 4
 
 
 def test_short_samples_are_scanned_together_with_little_padding():

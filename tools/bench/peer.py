@@ -184,6 +184,7 @@ def main(args: argparse.Namespace) -> None:
         use_cpu=not torch.cuda.is_available(),
         gradient_checkpointing=False,
         torch_compile=args.compile,
+        router_aux_loss_coef=0.0,  # or Granite 4's dense models fail
         use_liger_kernel=args.liger,
         logging_steps=1,
         save_strategy="no",

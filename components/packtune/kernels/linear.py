@@ -34,7 +34,7 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
 
 def int8_linear(x: Tensor, weight: Tensor) -> Tensor:
     """`linear`, whose backward is mostly in int8. It needs `has_cpu_kernels`."""
-    pays = x.dtype == torch.bfloat16 and all(size >= 256 and size % LANES == 0 for size in weight.shape)
+    pays = x.dtype == torch.bfloat16 and min(weight.shape) >= 256 and weight.shape[1] % LANES == 0
     output: Tensor = torch.ops.packtune.int8_linear(x, weight) if pays else linear(x, weight)
     return output
 

@@ -22,7 +22,7 @@ from packtune.kernels.cpu.simd import (
     if_less,
     jit,
     load,
-    multiply_tile,
+    matmul,
     store,
 )
 from packtune.kernels.cpu.threads import parallel
@@ -110,7 +110,7 @@ def _forward(task: Task, scale: float, window: int, *arrays: Any) -> None:
         first, end = _reach(positions, window)
         for start in range(first, end, KEYS):
             count, before = min(KEYS, end - start), largest
-            _matmul(scores, keys[start : start + count], queries, False)
+            matmul(scores, keys[start : start + count], queries, False)
             for i in range(count):
                 score = _masked(load(scores, i, 0) * (scale * LOG2_E), start + i, own, window)
                 largest = if_less(largest, score, score, largest)
@@ -124,7 +124,7 @@ def _forward(task: Task, scale: float, window: int, *arrays: Any) -> None:
             for lane in range(LANES if start > first else 0):
                 for j in range(0, q.shape[1], LANES):
                     store(sums, lane, j, load(sums, lane, j) * factors[lane])
-            _matmul(sums, probs_down.T, values_down[start // 2 : (start + count) // 2], start > first)
+            matmul(sums, probs_down.T, values_down[start // 2 : (start + count) // 2], start > first)
         store(factors, 0, 0, total)
         store(logsumexp, task.first_block + block, 0, largest)
         for lane in range(LANES):
@@ -150,7 +150,7 @@ def _backward(task: Task, scale: float, window: int, *arrays: Any) -> None:
         rows, positions = task.query_rows[block], task.positions[block]
         queries, grads = _transposed(q, rows), _transposed(upstream, rows)
         queries_down, grads_down = _paired_down(q, rows), _paired_down(upstream, rows)
-        _matmul(scores, _paired_across(output, rows), grads, False)
+        matmul(scores, _paired_across(output, rows), grads, False)
         for lane in range(LANES):
             means[lane] = scores[lane, lane]
         mean, total = load(means, 0, 0), load(logsumexp, task.first_block + block, 0)
@@ -158,8 +158,8 @@ def _backward(task: Task, scale: float, window: int, *arrays: Any) -> None:
         first, end = _reach(positions, window)
         for start in range(first, end, KEYS):
             count = min(KEYS, end - start)
-            _matmul(scores, keys[start : start + count], queries, False)
-            _matmul(prob_grads, values[start : start + count], grads, False)
+            matmul(scores, keys[start : start + count], queries, False)
+            matmul(prob_grads, values[start : start + count], grads, False)
             for i in range(count):
                 prob = exp2(_masked(load(scores, i, 0) * (scale * LOG2_E) - total, start + i, own, window))
                 grad = prob * ((load(prob_grads, i, 0) - mean) * scale)
@@ -168,9 +168,9 @@ def _backward(task: Task, scale: float, window: int, *arrays: Any) -> None:
                 if i % 2:
                     store(score_grads_down, i // 2, 0, (previous, grad))
                 previous = grad
-            _matmul(v_grad[start:], probs.view(np.uint32)[:count], grads_down, True)
-            _matmul(k_grad[start:], score_grads.view(np.uint32)[:count], queries_down, True)
-            _matmul(sums, score_grads_down.T, keys_down[start // 2 : (start + count) // 2], start > first)
+            matmul(v_grad[start:], probs.view(np.uint32)[:count], grads_down, True)
+            matmul(k_grad[start:], score_grads.view(np.uint32)[:count], queries_down, True)
+            matmul(sums, score_grads_down.T, keys_down[start // 2 : (start + count) // 2], start > first)
         for lane in range(LANES):
             if positions[lane] >= 0:
                 _store_row(q_grad, rows[lane], sums, lane, 1.0)
@@ -186,13 +186,6 @@ def _sum_by_key(n: int, rows: Any, by_task: Any, grads: Any) -> None:
     grad = grads[n]
     for row in range(len(sums)):
         _store_row(grad, row, sums, row, 1.0)
-
-
-@jit
-def _matmul(c: Any, a: Any, b: Any, add: bool) -> None:
-    for row in range(0, len(a), TILE_ROWS):
-        for column in range(0, b.shape[1], LANES):
-            multiply_tile(c, a, b, row, column, add)
 
 
 @jit

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from packtune.kernels.cpu import LANES
 from packtune.kernels.cpu.simd import (
@@ -34,7 +35,10 @@ Share = tuple[int, int, int]
 
 @np.errstate(all="ignore")  # What is not finite reaches the result, and stops the run there.
 def int8_gradients(gradient: Tensor, x: Tensor | None, weight: Tensor) -> list[Tensor]:
-    """The gradient of the input of x W^T and, given x, that of W. 32 must divide both sizes of W."""
+    """The gradient of the input of x W^T and, given x, that of W. 32 must divide the width of W."""
+    if spare := -len(weight) % LANES:
+        x_grad, *others = int8_gradients(pad(gradient, (0, spare)), x, pad(weight, (0, 0, 0, spare)))
+        return [x_grad, *(weight_grad[:-spare] for weight_grad in others)]
     gradient, weight, outputs = gradient.contiguous(), weight.contiguous(), np.arange(len(weight))
     by_token, count = _squares(gradient, np.arange(len(gradient)))[0], round(BF16_SHARE * len(gradient))
     light, heavy = map(np.sort, np.split(by_token.argpartition(-count), [-count]))

@@ -18,7 +18,7 @@ from numba.extending import models, overload, register_model
 
 from packtune.kernels.cpu import LANES
 
-TILE_ROWS = 8  # `multiply_tile` keeps so many vectors in 16 registers
+TILE_ROWS = 8  # `matmul` takes rows in multiples of this
 LOG2_E = math.log2(math.e)
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -183,28 +183,43 @@ for _name in ("add", "sub", "mul"):
 
 
 @intrinsic
-def multiply_tile(_: Any, c: Any, a: Any, b: Any, row: Any, column: Any, add: Any) -> Any:
-    """Set, or `add` to, the fp32 tile of c at `row` and `column`: that of a b, summed over their pairs."""
+def _multiply_tile(_: Any, c: Any, a: Any, b: Any, row: Any, column: Any, add: Any) -> Any:
+    """`matmul` for the tile of c at `row` and `column`, whose sums stay in registers."""
 
     def build(context: Any, builder: Any, signature: Any, values: Any) -> None:
         at_c, at_a, at_b = (
             partial(_address, context, builder, signature.args[n], values[n]) for n in range(3)
         )
         top, left, adding = values[3:]
-        half = ir.VectorType(ir.FloatType(), LANES // 2)
-        rows = [builder.add(top, top.type(n)) for n in range(TILE_ROWS)]
+        half, paired = ir.VectorType(ir.FloatType(), LANES // 2), b.dtype == types.uint32
+        element, vector = (WORDS.element, BFLOATS) if paired else (half.element, half)
         columns = [left, builder.add(left, left.type(LANES // 2))]
-        places = [at_c(i, j, half) for i in rows for j in columns]
-        starts = (builder.select(adding, builder.load(place, align=1), half(0.0)) for place in places)
-        sums = [cgutils.alloca_once_value(builder, start) for start in starts]
         depth = builder.extract_value(context.make_array(b)(context, builder, values[2]).shape, 0)
-        with cgutils.for_range(builder, depth) as loop:
-            right = [builder.load(at_b(loop.index, j, BFLOATS), align=1) for j in columns]
-            for n, total in enumerate(sums):
-                pair = _broadcast(builder, builder.load(at_a(rows[n // 2], loop.index, WORDS.element)), 16)
-                operands = builder.load(total), right[n % 2], builder.bitcast(pair, BFLOATS)
-                builder.store(_call(builder, "x86.avx512bf16.dpbf16ps.512", half, *operands), total)
-        for place, total in zip(places, sums, strict=True):
-            builder.store(builder.load(total), place, align=1)
+        height = TILE_ROWS if "+avx512f" in context.codegen().magic_tuple()[2] else 2  # to fit the registers
+        for first in range(0, TILE_ROWS, height):
+            rows = [builder.add(top, top.type(first + n)) for n in range(height)]
+            places = [at_c(i, j, half) for i in rows for j in columns]
+            starts = (builder.select(adding, builder.load(place, align=1), half(0.0)) for place in places)
+            sums = [cgutils.alloca_once_value(builder, start) for start in starts]
+            with cgutils.for_range(builder, depth) as loop:
+                right = [builder.load(at_b(loop.index, j, vector), align=1) for j in columns]
+                for n, total in enumerate(sums):
+                    x = _broadcast(builder, builder.load(at_a(rows[n // 2], loop.index, element)), LANES // 2)
+                    before, factors = builder.load(total), (right[n % 2], builder.bitcast(x, vector))
+                    if paired:
+                        after = _call(builder, "x86.avx512bf16.dpbf16ps.512", half, before, *factors)
+                    else:
+                        after = _call(builder, "fmuladd.v16f32", half, *factors, before)
+                    builder.store(after, total)
+            for place, total in zip(places, sums, strict=True):
+                builder.store(builder.load(total), place, align=1)
 
     return types.void(c, a, b, types.intp, types.intp, types.boolean), build
+
+
+@jit
+def matmul(c: Any, a: Any, b: Any, add: bool) -> None:
+    """Set, or `add` to, the fp32 c: a b. They are fp32, or bf16 pairs along the dimension that is summed."""
+    for row in range(0, len(a), TILE_ROWS):
+        for column in range(0, b.shape[1], LANES):
+            _multiply_tile(c, a, b, row, column, add)

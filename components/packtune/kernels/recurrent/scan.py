@@ -11,6 +11,8 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from packtune.kernels.check import fault, going_on_without, random_inputs
+from packtune.kernels.cpu import LANES, has_numba
+from packtune.kernels.device import has_bf16
 from packtune.kernels.recurrent.chunked import chunk_shape, chunked_scan
 from packtune.kernels.recurrent.layout import NONE, make_schedule
 from packtune.packing.pack import Documents, make_documents
@@ -30,8 +32,11 @@ def scan(inputs: Sequence[Tensor], documents: Documents, delta: bool) -> Tensor:
     [tokens, heads] in fp32. Each group serves consecutive heads.
     """
     _, k, v, *_ = inputs
-    problem = v.device, v.dtype, k.shape[2], v.shape[2], delta
-    fused = not v.is_cpu and v.dtype != torch.float32 and fla_works(*problem)
+    sizes, wide = (k.shape[2], v.shape[2]), v.dtype == torch.float32
+    if v.is_cpu:
+        fused = not any(size % LANES for size in sizes) and (wide or has_bf16(v.device)) and has_numba()
+        return _scan(inputs, documents, delta, _numba if fused else _torch)
+    fused = not wide and fla_works(v.device, v.dtype, *sizes, delta)
     return _scan(inputs, documents, delta, _fla if fused else _torch)
 
 
@@ -47,7 +52,8 @@ def _scan(inputs: Sequence[Tensor], documents: Documents, delta: bool, kernel: K
         keep_state = not continued.isdisjoint(batch)
         found, last = kernel([[part[n] for n in batch] for part in parts], first, delta, keep_state)
         outputs.update(zip(batch, found, strict=True))
-        states.update(() if last is None else zip(batch, last, strict=True))
+        if last is not None:  # A view would keep the states of the whole batch.
+            states |= {n: state.clone() for n, state in zip(batch, last, strict=True) if n in continued}
     return torch.cat([outputs[n] for n in range(len(segments))])
 
 
@@ -70,6 +76,14 @@ def _torch(inputs: list[Segments], states: Segments, delta: bool, keep_state: bo
     # Only the inputs are kept for backward, and not the state of every chunk.
     output, last = checkpoint(run, *chain(*inputs, states), use_reentrant=False, preserve_rng_state=False)
     return output.flatten(0, 2).split_with_sizes([*chain(*zip(lengths, gaps, strict=True))])[::2], last
+
+
+def _numba(inputs: list[Segments], states: Segments, delta: bool, keep_state: bool) -> tuple[Segments, Any]:
+    from packtune.kernels.cpu.scan import fused_scan
+
+    lengths, joined = [len(x) for x in inputs[0]], [torch.cat([*parts]) for parts in inputs]
+    output, last = fused_scan(joined, [0, *accumulate(lengths)], [*states], delta)
+    return output.split_with_sizes(lengths), last
 
 
 def _fla(inputs: list[Segments], states: Segments, delta: bool, keep_state: bool) -> tuple[Segments, Any]:
