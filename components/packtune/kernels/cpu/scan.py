@@ -115,7 +115,11 @@ def _backward(task: Task, *arrays: Array) -> None:
     chunks, kept = [_read_chunk(task, first, q, k) for first in range(task.first, task.end, LANES)], []
     for rows, _, keys, _, overlaps in chunks:
         for head in range(task.head, task.head + task.width):
-            state, r, gates = states[head].copy(), gather(v, rows + head), _gates(log_decay, beta, rows + head)
+            state, r, gates = (
+                states[head].copy(),
+                gather(v, rows + head),
+                _gates(log_decay, beta, rows + head),
+            )
             kept.append((state, r, _advance(states[head], keys, overlaps, r, gates, task.delta), gates))
 
     for rows, queries, keys, scores, overlaps in chunks[::-1]:
