@@ -12,7 +12,6 @@ from tiny import prefix_trees, random_samples, sample
 from torch.nn.functional import conv1d, normalize
 
 from packtune.kernels.cpu import has_numba
-from packtune.kernels.device import has_bf16
 from packtune.kernels.recurrent import CHUNK, convolve, scan
 from packtune.kernels.recurrent.layout import make_schedule
 from packtune.packing import pack
@@ -104,7 +103,7 @@ def test_the_numba_scan_and_its_gradients_are_those_of_a_loop(delta, samples, gr
 
 @NUMBA
 @RULES
-@pytest.mark.skipif(not has_bf16(torch.device("cpu")), reason="needs bf16 instructions")
+@pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx512_bf16"), reason="needs AVX512-BF16")
 def test_the_numba_scan_in_bf16_rounds_only_its_results(delta):
     q, k, v, *gates = scan_inputs(150, sizes=(32, 32))
     k, documents = normalize(k + 4 * k[0], dim=-1), pack(random_samples([99, 51])).documents  # keys alike

@@ -12,7 +12,6 @@ from torch.utils.checkpoint import checkpoint
 
 from packtune.kernels.check import fault, going_on_without, random_inputs
 from packtune.kernels.cpu import LANES, has_numba
-from packtune.kernels.device import has_bf16
 from packtune.kernels.recurrent.chunked import chunk_shape, chunked_scan
 from packtune.kernels.recurrent.layout import NONE, make_schedule
 from packtune.packing.pack import Documents, make_documents
@@ -34,7 +33,8 @@ def scan(inputs: Sequence[Tensor], documents: Documents, delta: bool) -> Tensor:
     _, k, v, *_ = inputs
     sizes, wide = (k.shape[2], v.shape[2]), v.dtype == torch.float32
     if v.is_cpu:
-        fused = not any(size % LANES for size in sizes) and (wide or has_bf16(v.device)) and has_numba()
+        rounds = v.dtype == torch.bfloat16 and torch.cpu.get_capabilities().get("avx512_bf16")
+        fused = (wide or rounds) and not any(size % LANES for size in sizes) and has_numba()
         return _scan(inputs, documents, delta, _numba if fused else _torch)
     fused = not wide and fla_works(v.device, v.dtype, *sizes, delta)
     return _scan(inputs, documents, delta, _fla if fused else _torch)
