@@ -23,6 +23,9 @@ MODELS = {  # name: the model type, and settings that are not its usual ones
     **{name: (name, {}) for name in ("nemotron_h", "granitemoehybrid", "falcon_h1", "bamba")},
     **{name: (name, {}) for name in ("lfm2", "lfm2_moe", "lfm3")},
     "falcon_h1 with a norm": ("falcon_h1", {"mamba_rms_norm": True, "projectors_bias": True}),
+    # These sizes take the numba scan.
+    "wide qwen3_5_text": ("qwen3_5_text", {"linear_key_head_dim": 32, "linear_value_head_dim": 64}),
+    "wide nemotron_h": ("nemotron_h", {"mamba_head_dim": 32, "ssm_state_size": 32}),
 }
 ONE_OF_EACH = ["qwen3_5", "falcon_h1", "lfm2"]
 TRUNK = np.random.default_rng(0).integers(3, 380, 100).tolist()
@@ -86,7 +89,7 @@ def test_random_trees_give_transformers_gradients(models, name, samples):
     assert_near(together(model, pack(samples, share_prefixes=True)), alone(oracle, samples))
 
 
-@pytest.mark.parametrize("name", ONE_OF_EACH)
+@pytest.mark.parametrize("name", [*ONE_OF_EACH, "wide qwen3_5_text"])
 def test_changing_a_sample_or_a_branch_changes_no_bit_of_another(models, name):
     model, logits = models(name)[0], []
     for other in (8, 9):

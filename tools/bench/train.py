@@ -41,10 +41,11 @@ from packtune.packing.steps import StepRows
 
 DTYPE = compute_dtype("auto", torch.device("cpu"))  # in which all compute, unless their options say otherwise
 # The quickest settings found for each peer on the CPU in docs/performance.md. peer.py explains the flags.
-ROW_BY_ROW = ["trl --attention=eager --compile", "unsloth --attention=eager --pad-to=32"]
+ROW_BY_ROW = ["trl --attention=eager --compile-layers", "unsloth --attention=eager --pad-to=32"]
 BEST_SETTINGS = {
     "short": [f"{peer} --rows-per-pass=2" for peer in ROW_BY_ROW],
-    "long": ["trl", "unsloth"],  # Eager attention would not fit in memory.
+    "chat": ["trl --attention=eager --compile-layers", "unsloth --pad-to=32"],
+    "long": ["trl --compile-layers", "unsloth"],  # Eager attention would not fit in memory.
 }
 BEST_FOR_HYBRIDS = "transformers --chunk=64"  # Compiled, it builds a new graph on most steps.
 

@@ -26,7 +26,9 @@ def forward(mixer: Any, x: Tensor) -> Tensor:
     B, C = B.unflatten(-1, (mixer.n_groups, -1)), C.unflatten(-1, (mixer.n_groups, -1))
     dt = softplus(dt.float() + mixer.dt_bias).clamp(*mixer.time_step_limit)
     scanned = packed_scan(C, B, values, -mixer.A_log.float().exp() * dt, dt, delta=False)
-    scanned = scanned.addcmul(values, mixer.D[:, None]).flatten(1)[None]
+    # Expanding tells the compiler that the head size is a constant, so its loops vectorize.
+    skip = mixer.D[:, None].expand(-1, size // mixer.num_heads)
+    scanned = scanned.addcmul(values, skip).flatten(1)[None]
     gated = mixer.norm(scanned, gate) if getattr(mixer, "mamba_rms_norm", True) else scanned * silu(gate)
     output: Tensor = mixer.out_proj(gated.squeeze(0).to(x.dtype))
     return output
