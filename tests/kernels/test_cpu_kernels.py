@@ -10,7 +10,7 @@ from tiny import prefix_trees
 from packtune.kernels.attention import FALLBACK, FUSED_CPU, attention_backend
 from packtune.kernels.cpu import has_cpu_kernels
 from packtune.kernels.cross_entropy import softmax_and_logsumexp
-from packtune.kernels.linear import int8_linear, linear
+from packtune.kernels.linear import int8_linear, linear, linear_plus
 from packtune.kernels.tiled_attention import Scoring, tiled_attention
 from packtune.model.attention import varlen_attention
 from packtune.packing.pack import make_documents, pack
@@ -129,6 +129,22 @@ def test_int8_with_a_frozen_weight_or_compiled_gives_the_same_input_gradient():
     assert torch.equal(
         torch.autograd.grad(int8_linear(x.requires_grad_(), weight), x, upstream)[0], expected[1]
     )
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_an_adapted_linear_layer_matches_float64_and_uses_int8_only_if_asked(int8):
+    x, weight, upstream = linear_problem()
+    inputs = x, torch.randn(len(x), 8).to(BF16), 30 * torch.randn(len(weight), 8).to(BF16)
+
+    def results(multiply, dtype):
+        leaves = [each.to(dtype, copy=True).requires_grad_() for each in inputs]
+        output = multiply(leaves[0], weight.to(dtype), *leaves[1:])
+        return output.detach(), *torch.autograd.grad(output, leaves, upstream.to(dtype))
+
+    found = results(lambda *given: linear_plus(*given, int8), BF16)
+    exact = results(lambda x, weight, narrow, up: x @ weight.T + narrow @ up.T, torch.float64)
+    assert max(map(distance, found, exact)) < 0.015
+    assert torch.equal(found[1], linear_results(int8_linear if int8 else linear, x, weight, upstream)[1])
 
 
 def test_int8_gives_zeros_for_zeros():

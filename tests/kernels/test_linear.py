@@ -18,7 +18,7 @@ def matmul(request, monkeypatch):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.bfloat16, 5e-3)])
 @pytest.mark.parametrize("rows", [0, 1, FEWEST_ROWS - 1, FEWEST_ROWS, 1001])
-@pytest.mark.parametrize(("inputs", "outputs"), [(64, 128), (37, 401), (450, 3)])
+@pytest.mark.parametrize(("inputs", "outputs"), [(96, 128), (67, 401), (450, 3)])
 def test_a_matmul_and_its_gradients_match_float64(dtype, tolerance, rows, inputs, outputs):
     torch.manual_seed(0)
     x, weight, bias, upstream = (

@@ -146,13 +146,14 @@ def test_the_flop_count_is_what_the_matrix_products_cost(tiny_model, monkeypatch
     assert step_flops(model.architecture, step) - step_flops(model.architecture, step, adapters) == saved
 
 
-def test_compiled_qlora_gives_the_same_update_without_recompiling_and_keeps_no_decoded_matrix(
-    tiny_model, monkeypatch
+@pytest.mark.parametrize("quantize", [None, "nf4"])
+def test_compiled_lora_gives_the_same_update_without_recompiling_and_keeps_no_copy_of_a_matrix(
+    tiny_model, monkeypatch, quantize
 ):
     # This backend traces and chooses what to keep as the default one does, and spares the C++ compiler.
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
     torch.compiler.reset()
-    eager, compiled = (lora_model(tiny_model, rank=3, quantize="nf4") for _ in range(2))
+    eager, compiled = (lora_model(tiny_model, rank=3, quantize=quantize) for _ in range(2))
     compile_layers(compiled)
     assert not weight_copies(compiled, pack(SAMPLES))
     with torch.compiler.set_stance("fail_on_recompile"):

@@ -16,6 +16,7 @@ from torch.nn import functional
 from packtune.kernels.cpu import LANES
 
 FEWEST_ROWS = 384  # to win back the time that reordering takes
+NARROW = 64  # Reordering does not pay for a weight with a side this short, such as an adapter's.
 INT8_ROWS = range(512, 2**17)  # Fewer do not pay for quantizing the weight, and more could overflow int32.
 ACCUMULATED_FROM = 2**22  # values in a weight; for fewer, the Python call would cost more than it saves
 ONEDNN_TYPES: list[torch.dtype] = []
@@ -34,9 +35,12 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
 
 def int8_linear(x: Tensor, weight: Tensor) -> Tensor:
     """`linear`, whose backward is mostly in int8. It needs `has_cpu_kernels`."""
-    pays = x.dtype == torch.bfloat16 and min(weight.shape) >= 256 and weight.shape[1] % LANES == 0
-    output: Tensor = torch.ops.packtune.int8_linear(x, weight) if pays else linear(x, weight)
+    output: Tensor = (torch.ops.packtune.int8_linear if _int8_pays(weight) else linear)(x, weight)
     return output
+
+
+def _int8_pays(weight: Tensor) -> bool:
+    return weight.dtype == torch.bfloat16 and min(weight.shape) >= 256 and weight.shape[1] % LANES == 0
 
 
 def grouped_linear(x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
@@ -51,7 +55,7 @@ def grouped_linear(x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
 
 def _forward(x: Tensor, weight: Tensor) -> Tensor:
     transposing = x.dtype == torch.bfloat16 and not weight.is_contiguous()  # Then reordering is slow.
-    if len(x) < FEWEST_ROWS * (4 if transposing else 1) or not weight.numel():
+    if len(x) < FEWEST_ROWS * (4 if transposing else 1) or min(weight.shape) <= NARROW:
         return x @ weight.T
     reordered = torch.ops.mkldnn._reorder_linear_weight(weight, len(x))
     output: Tensor = torch.ops.mkldnn._linear_pointwise(x, reordered, None, "none", [], "")
@@ -128,6 +132,25 @@ def _define(name: str, gradients: Callable[..., list[Tensor]]) -> None:
     torch.library.register_autograd(name, backward, setup_context=_remember)
 
 
+@torch.library.custom_op("packtune::linear_plus", mutates_args=())
+def linear_plus(x: Tensor, frozen: Tensor, narrow: Tensor, up: Tensor, int8: bool) -> Tensor:
+    """x frozen^T + narrow up^T, in one of ONEDNN_TYPES. A compiled `addmm_` would copy the first term."""
+    return _forward(x, frozen).addmm_(narrow, up.T)
+
+
+def _remember_plus(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[1:4])
+    ctx.int8 = inputs[4] and _int8_pays(inputs[1])
+
+
+def _backward_plus(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    frozen, narrow, up = ctx.saved_tensors
+    (x_grad,) = (_int8_gradients if ctx.int8 else _gradients)(gradient, None, frozen)
+    return x_grad, None, gradient @ up, (narrow.T @ gradient).T, None
+
+
+linear_plus.register_fake(lambda x, frozen, *_: x.new_empty(x.shape[0], frozen.shape[0]))
+linear_plus.register_autograd(_backward_plus, setup_context=_remember_plus)
 _int8_gradients.register_fake(_gradients)
 _define("packtune::linear", _gradients)
 _define("packtune::int8_linear", _int8_gradients)

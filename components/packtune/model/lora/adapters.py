@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from packtune.config.model import ALL_LINEAR, LoraConfig
 from packtune.errors import UserError
-from packtune.kernels.linear import grouped_linear, linear
+from packtune.kernels.linear import ONEDNN_TYPES, grouped_linear, int8_linear, linear, linear_plus
 from packtune.kernels.nf4 import NF4Matrix
 from packtune.kernels.rounding import dithered
 from packtune.model.architecture import Architecture, Matrix
@@ -86,13 +86,24 @@ class LowRank(nn.Module):
         output: Tensor = checkpoint(frozen, x, **options) if self.quantized else frozen(x)
         if self.export_dtype or a is None or b is None:
             return output
-        narrow = narrow_matmul(dropout(x, self.dropout, self.training), a.to(x.dtype))
-        up = (b * self.scale).to(x.dtype)
+        narrow, up = self.factors(x, a, b, narrow_matmul)
         return output.addmm_(narrow, up.T) if up.ndim == 2 else output.add_(narrow_matmul(narrow, up))
+
+    def factors(self, x: Tensor, a: Tensor, b: Tensor, matmul: Matmul) -> tuple[Tensor, Tensor]:
+        """The adapter adds the first, times the transpose of the second."""
+        return matmul(dropout(x, self.dropout, self.training), a.to(x.dtype)), (b * self.scale).to(x.dtype)
 
 
 class LoraLinear(LowRank, Linear):
     def project(self, x: Tensor) -> Tensor:
+        a, b, int8 = self.lora_A, self.lora_B, self.matmul is int8_linear
+        plain = (int8 or self.matmul is linear) and not (
+            self.quantized or self.export_dtype or self.transposed
+        )
+        onednn = x.is_cpu and x.dtype in ONEDNN_TYPES
+        if plain and onednn and torch.compiler.is_compiling() and a is not None and b is not None:
+            output: Tensor = linear_plus(x, self.weight.to(x.dtype), *self.factors(x, a, b, linear), int8)
+            return output
         return self.multiply(x, self.weight, linear if self.quantized else self.matmul, nn.functional.linear)
 
 
