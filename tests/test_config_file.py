@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from packtune.config import Config, ConfigWithLora
+from packtune.config import Config, ConfigWithLora, DistillConfig, DpoConfig
 from packtune.config.batch import BatchConfig
 from packtune.config.data import Source
 from packtune.config.load import config_yaml, key_types, load_config
@@ -220,14 +220,15 @@ def documented_defaults(text):
 def test_the_manual_lists_every_key_with_its_default(load):
     settings, _, sources = (ROOT / "docs/configuration.md").read_text().partition("## Data sources")
     documented = documented_defaults(settings)
-    assert documented.keys() == key_types(ConfigWithLora).keys()
-    assert [key for key, default in documented.items() if default == "required"] == [
-        "model.path",
-        "data.train",
-    ]
-    overrides = [
-        f"{key}={default.strip('`')}" for key, default in documented.items() if default != "required"
-    ]
+    assert documented.keys() == key_types(DpoConfig).keys() | key_types(DistillConfig).keys()
+    required = [key for key, default in documented.items() if default == "required"]
+    assert required == ["model.path", "data.train", "teacher.path"]
+    overrides = [f"{key}={default.strip('`')}" for key, default in documented.items() if key not in required]
+    for schema, sections in ((DpoConfig, ("dpo",)), (DistillConfig, ("teacher", "distill"))):
+        given = ["teacher.path=a/b"] * (schema is DistillConfig)
+        own = [setting for setting in overrides if setting.startswith(sections)]
+        assert load_config(schema, "quickstart", given + own) == load_config(schema, "quickstart", given)
+        overrides = [setting for setting in overrides if setting not in own]
     assert load(*(setting for setting in overrides if not setting.startswith("lora."))) == load()
     assert load_config(ConfigWithLora, "quickstart", overrides).lora == LoraConfig()
 

@@ -17,15 +17,15 @@ ORDER = (
 )
 PUBLIC = {
     "commands": "run_recipe",
-    "data": """Chat Location Pair Row Sample Stage Text Tokenizer filter_empty_labels limit_length load_data
-        load_tokenizer split_ready_ids standard_stages tokenize""",
+    "data": """Chat Location Pair Preference Row Sample Stage Text Tokenizer filter_empty_labels filter_pairs
+        limit_length load_data load_tokenizer split_ready_ids standard_stages tokenize tokenize_pairs""",
     "model": "Architecture PackedModel load_model read_architecture scheduling_cost varlen_attention",
-    "objectives": "Objective Stats balanced_cross_entropy cross_entropy",
+    "objectives": "Objective Stats balanced_cross_entropy cross_entropy distillation preference",
     "packing": """Cost Documents Pack Step StepRows batch_rows count_steps make_position_ids pack pack_step
         pad schedule""",
     "training": """Backoff Checkpointer Meter Run boost_new_tokens build_model build_optimizer clip_gradients
         evaluate evaluation_rows microbatches open_log open_run prefetch reduce_step require_finite
-        set_learning_rate""",
+        set_learning_rate build_teacher score_reference""",
 }
 # What the manual of release 0.1 imports in its Python examples.
 RELEASED = {

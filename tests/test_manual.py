@@ -33,6 +33,7 @@ def desk(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("desk")
     for name in ("my", "chats", "gsm8k_train", "held_out"):
         tiny.write_chats(folder / f"{name}.jsonl", 12)
+    tiny.write_pairs(folder / "pairs.jsonl", 12)
     for name in ("my", "shakespeare"):
         (folder / f"{name}.txt").write_text(tiny.VOCABULARY * 200)
     (folder / "data").mkdir()
@@ -53,6 +54,7 @@ def test_the_commands_run(page, desk, tiny_model, tmp_path):
         if words[0] == "run":
             words += ["train.steps=1", "train.compile=false"]
             words += [] if "pretrain_tiny" in words else [f"model.path={tiny_model}", "data.truncate=true"]
+            words += [f"teacher.path={tiny_model}"] * ("distill" in words)
         elif words[0] == "export":
             shutil.rmtree(folder / words[-1], ignore_errors=True)
         elif words[0] == "generate":

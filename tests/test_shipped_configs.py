@@ -6,7 +6,9 @@ import tiny
 from packtune.commands import cli
 from packtune.shipped import ROOT, shipped_files
 
-MODEL_CONFIGS = [file for file in shipped_files("config") if file.stem.endswith(("_full", "lora"))]
+MODEL_CONFIGS = [
+    file for file in shipped_files("config") if file.stem.endswith(("_full", "lora", "dpo", "distill"))
+]
 
 
 @pytest.mark.parametrize("config", MODEL_CONFIGS, ids=lambda file: file.stem)

@@ -117,3 +117,15 @@ def batch_of(samples):
     return Batch(
         [Row(Location("made-up", line), samples=(one,)) for line, one in enumerate(samples, start=1)]
     )
+
+
+def write_pairs(path, n, seed=0):
+    """`n` preference rows of plain strings. Their prompts, and some answers, start alike."""
+    rng = random.Random(seed)
+    with path.open("w") as file:
+        for _ in range(n):
+            prompt = "one small bird sees the river. " * rng.randint(0, 1) + sentence(rng)
+            start = " the red" * rng.randint(0, 1)
+            chosen, rejected = (f"{start} {word} {sentence(rng, 20)}" for word in ("cat", "dog"))
+            print(json.dumps({"prompt": prompt, "chosen": chosen, "rejected": rejected}), file=file)
+    return path

@@ -127,11 +127,19 @@ def as_json(ledger: Ledger, show: int) -> dict[str, Any]:
         "loss_tokens": total.loss_tokens,
         "lengths": total.percentiles(),
         "shown": [
-            {"row": number, "input_ids": sample.input_ids.tolist(), "trained": sample.trained.tolist()}
+            {"row": number, "input_ids": ids.tolist(), "trained": (trained != 0).tolist()}
+            | ({} if trained.dtype == bool else {"weights": trained.tolist()})
+            | ({"answer": answer} if answer else {})
             for number, row in islice(kept_rows(ledger), show)
-            for sample in row.samples
+            for (ids, trained), answer in named_samples(row)
         ],
     }
+
+
+def named_samples(row: Row) -> Iterator[tuple[Sample, str]]:
+    """Each sample, and in a preference row the answer that it belongs to."""
+    for number, sample in enumerate(row.samples):
+        yield sample, "" if not row.chosen else "chosen" if number < row.chosen else "rejected"
 
 
 def print_limits(tally: Tally, max_length: int | None) -> None:
@@ -174,18 +182,21 @@ def print_rows(ledger: Ledger, show: int, tokenizer: Tokenizer) -> None:
         print(f"\nTrained tokens look {start}like this{end}.")
         print("A marker with a backslash after its first character is plain text, not that token.")
     for number, row in islice(kept_rows(ledger), show):
-        for sample in row.samples:
-            size = f"{len(sample.input_ids):,} tokens, {sample.trained.sum():,} trained"
-            print(f"\n--- row {number}, {printable(str(row.location))}, {size}")
-            spans = ((printable(text), trained) for text, trained in decode_spans(sample, tokenizer))
-            print("".join(f"{start}{text}{end}" if trained else text for text, trained in spans))
+        for sample, answer in named_samples(row):
+            size = f"{len(sample.input_ids):,} tokens, {np.count_nonzero(sample.trained):,} trained"
+            print(f"\n--- row {number}, {printable(str(row.location))}, {answer and answer + ', '}{size}")
+            for text, weight in decode_spans(sample, tokenizer):
+                note = "" if weight in (0, 1) else f"(x {weight:g})"
+                print(f"{start}{printable(text)}{end}{note}" if weight else printable(text), end="")
+            print()
 
 
-def decode_spans(sample: Sample, tokenizer: Tokenizer) -> Iterator[tuple[str, bool]]:
-    """The text of each run of trained or untrained tokens, with a backslash in each spelt-out marker."""
+def decode_spans(sample: Sample, tokenizer: Tokenizer) -> Iterator[tuple[str, float]]:
+    """The text and weight of each run of like tokens, with a backslash in each spelt-out marker."""
     ids, is_marker = sample.input_ids.tolist(), np.isin(sample.input_ids, tokenizer.marker_ids)
-    edges = [0, *(np.flatnonzero(np.diff(sample.trained) | np.diff(is_marker)) + 1).tolist(), len(ids)]
-    for trained, runs in groupby(pairwise(edges), lambda run: bool(sample.trained[run[0]])):
+    changes = np.diff(sample.trained) != 0
+    edges = [0, *(np.flatnonzero(changes | np.diff(is_marker)) + 1).tolist(), len(ids)]
+    for trained, runs in groupby(pairwise(edges), lambda run: float(sample.trained[run[0]])):
         texts = []
         for start, stop in runs:
             # Decoded alone, a run would lose its leading space with some tokenizers.

@@ -4,6 +4,7 @@ import sys
 import time
 from dataclasses import replace
 from operator import le
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -20,7 +21,9 @@ from packtune.training.build import assemble_model
 from packtune.training.plan.choose import Plan, make_plan
 from packtune.training.ranks.gradients import squared_norm, sum_gradients_in_fp32
 from packtune.training.ranks.world import World, local_device
+from packtune.training.run.folder import Run
 from packtune.training.setup import read_model, set_up
+from packtune.training.state import RunState
 
 
 class Result(NamedTuple):
@@ -82,9 +85,14 @@ def passes(recipe: Recipe) -> bool:
     def compute(plan: Plan, packing: bool) -> Result:
         SWITCHES.fused = packing and train.fused  # So the reference checks a GPU's fused kernels too.
         model = assemble_model(setup, plan, tokens).eval()  # without dropout
-        step = pack_step(batch, replace(plan.batch, packing=packing), plan.cost)
+        plan = replace(plan, batch=replace(plan.batch, packing=packing))
+        objective = recipe.objective or Objective(cross_entropy)
+        if not isinstance(objective, Objective):  # It is made for a run, here one of a single step.
+            run = Run(**vars(setup), folder=Path(), state=RunState(steps=1), plan=plan)
+            objective = objective(replace(run, eval_data=None), model)
+        step = pack_step(batch, plan.batch, plan.cost, whole=objective.whole_rows)
         label = f"{'Packed' if packing else 'Padded'}, {'fp32' if plan.dtype == torch.float32 else 'bf16'}"
-        return time_step(model, recipe.objective or Objective(cross_entropy), step, label)
+        return time_step(model, objective, step, label)
 
     plain = replace(plan, compile=False, int8=False)  # So the reference checks those too.
     padded, packed = compute(plain, packing=False), compute(plan, packing=True)

@@ -188,7 +188,7 @@ def test_reasoning_and_text_parts_are_read(answer):
         (say("user", [{"type": "image_url", "image_url": {"url": "a.png"}}]), "image_url.*only text"),
         (say("user", "Hi", images=["a.png"]), "'images'.*only text"),
         (say("assistant", {"a": 1}), "should be text"),
-        (say("assistant", "Hi", weight=0.5), "0 or 1"),
+        (say("user", "Hi", weight=0.5), "0 or 1"),
         (say("user", "Hi", tool_calls=[call({})]), "only the assistant"),
         (say("assistant", None, tool_calls=[call("{broken")]), "arguments of 'weather' is not valid JSON"),
         (say("assistant", None, tool_calls=[call("[1]")]), "should be an object"),

@@ -261,7 +261,7 @@ def test_a_change_to_packtunes_code_rebuilds_the_cache_but_not_one_to_its_commen
 
 @pytest.mark.parametrize("part", [*PARTS, "summary.json"])
 def test_a_damaged_entry_is_rebuilt(load, reads, part):
-    load(write("a.jsonl", [GOOD, EMPTY, GOOD]))
+    load(write("a.jsonl", [GOOD | {"weight": 2}, EMPTY, GOOD]))
     file = entries("index-cache")[0] / part
     whole = file.read_bytes()
     flipped = whole.replace(b'"kept": 2', b'"kept": 1') if part == "summary.json" else b"\x07" + whole[1:]

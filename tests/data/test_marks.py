@@ -194,7 +194,7 @@ def test_the_ledger_gets_unread_keys_but_no_marks(read):
 @pytest.mark.parametrize("suffix", ["jsonl", "csv", "parquet"])
 @pytest.mark.parametrize("key", ["label", "Label", "kto_tag", "weight", "is_desirable", "thumbs up"])
 def test_rows_labelled_as_bad_are_dropped_whatever_the_columns(read, key, suffix):
-    for bad, good in [*SPELLINGS, (-1, 1), ("undesirable", "desirable")]:
+    for bad, good in [*SPELLINGS, (-100 if key == "weight" else -1, 1), ("undesirable", "desirable")]:
         for columns in ({}, {"prompt": "prompt", "completion": "completion"}, {"text": "completion"}):
             rows = read(QA | {key: bad}, QA | {key: good}, suffix=suffix, columns=columns)
             assert [row.dropped for row in rows] == [UNWANTED, None]
@@ -275,7 +275,13 @@ def test_a_prompt_that_the_chosen_chat_lacks_is_refused(one):
 @pytest.mark.parametrize(
     "column",
     [
-        *[{"weight": 0.7}, {"weight": "3"}, {"quality_weight": 0.4}, {"loss": 1.93}, {"eval_loss": 0}],
+        *[
+            {"weight": "3 kg"},
+            {"sample_weight": "3"},
+            {"quality_weight": 0.4},
+            {"loss": 1.93},
+            {"eval_loss": 0},
+        ],
         *[
             {"train_id": 0},
             {"weight_class": 1},
@@ -295,7 +301,12 @@ def test_ids_and_measures_of_a_row_pass_and_are_listed_as_unread(read, column):
     "column",
     [
         *[{"mask": "gpt"}, {"mask": "User,Assistant"}, {"mask": ["assistant"]}, {"train_on": "last_turn"}],
-        *[{"roles_to_train": ["user"]}, {"do_not_train": "low quality"}, {"weight": -0.5}, {"loss_mask": 2}],
+        *[
+            {"roles_to_train": ["user"]},
+            {"do_not_train": "low quality"},
+            {"sample_weight": -0.5},
+            {"loss_mask": 2},
+        ],
     ],
     ids=str,
 )

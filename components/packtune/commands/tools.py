@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 
 from packtune.commands import entry
 from packtune.config import Config, PretrainConfig
-from packtune.config.load import load_config, load_shipped_config
+from packtune.config.load import implied_recipe, load_config, load_shipped_config
 from packtune.data import Stage, Tokenizer, standard_stages
 from packtune.errors import ArgumentParser, UserError
-from packtune.shipped import find_file, shipped_files
+from packtune.shipped import find_file, find_shipped, shipped_files
 
 
 class Recipe(NamedTuple):
     cfg: Config
     stages: Callable[[Config, Tokenizer], Sequence[Stage]]
-    objective: Any = None  # None: that of the shipped recipe
+    objective: Any = None  # or the recipe's `make_objective`; None for cross-entropy
 
 
 def tool_parser(tool: str, description: str | None, words: str = "[RECIPE] key=value") -> ArgumentParser:
@@ -38,6 +38,8 @@ def with_recipe(
     recipe: str | None, config: str | None, overrides: Sequence[str], tool: Callable[[Recipe], None]
 ) -> None:
     """Call `tool` with what `recipe` would run. Without one, the settings tell which shipped one it is."""
+    if recipe is None and (implied := implied_recipe(config, overrides)) in ("dpo", "distill"):
+        recipe = str(find_shipped(implied, "recipe"))
     if recipe is None:
         cfg = load_shipped_config(config, overrides)
         pretraining = isinstance(cfg, PretrainConfig)
@@ -46,7 +48,8 @@ def with_recipe(
     def in_place_of_training(main: Any, schema: Any) -> None:
         if "stages" not in (names := main.__globals__):
             raise UserError(f"{recipe} has no function `stages`. Copy a recipe anew with `packtune cp`.")
-        tool(Recipe(load_config(schema, config, overrides), names["stages"], names.get("objective")))
+        objective = names.get("make_objective", names.get("objective"))
+        tool(Recipe(load_config(schema, config, overrides), names["stages"], objective))
         sys.exit()
 
     # It runs as it would to train, so that its stages have the same key in the cache.

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from packtune.config import Config
+from packtune.config import Config, DistillConfig
 from packtune.config.data import MockSource
 from packtune.config.model_file import read_generation_config
 from packtune.data.files.find import find_files
@@ -15,7 +15,7 @@ from packtune.errors import UserError
 from packtune.hub import is_hub_id
 from packtune.model.weights import open_weights
 from packtune.training.reporting.loggers import check_loggers
-from packtune.training.setup import read_model
+from packtune.training.setup import read_model, read_teacher
 
 
 def validate(cfg: Any, ranks: int) -> str:
@@ -30,7 +30,8 @@ def validate(cfg: Any, ranks: int) -> str:
 
     sources = [*cfg.data.train_sources(), *cfg.data.eval_sources()]
     remote = {source.path for source in sources if source.path.startswith("hf://")}
-    remote |= {path for path in (cfg.model.path, cfg.tokenizer.path) if path and is_hub_id(path)}
+    teacher = cfg.teacher.path if isinstance(cfg, DistillConfig) else None
+    remote |= {path for path in (cfg.model.path, cfg.tokenizer.path, teacher) if path and is_hub_id(path)}
     texts = []
     for source in sources:
         column_map(source)
@@ -49,6 +50,8 @@ def validate(cfg: Any, ranks: int) -> str:
     notes = [f"Not looked up on the hub: {', '.join(sorted(remote))}."] if remote else []
     if cfg.tokenizer.path not in remote:
         tokenizer = load_tokenizer(cfg.tokenizer, cfg.model.path)
+        if isinstance(cfg, DistillConfig) and remote.isdisjoint((teacher, cfg.model.path)):
+            read_teacher(cfg, tokenizer, architecture)
         if texts and isinstance(tokenizer, NoTokenizer):
             notes.append(f"{cfg.model.path} has no tokenizer, so {texts[0]} must hold ready input_ids.")
     return " ".join(["The config is valid.", *notes])

@@ -5,13 +5,16 @@ from typing import ClassVar, Literal, Self
 
 from packtune.config.batch import BatchConfig
 from packtune.config.data import DataConfig, TokenizerConfig
-from packtune.config.model import LoraConfig, ModelConfig
+from packtune.config.model import LoraConfig, ModelConfig, OptionalLoraConfig, TeacherConfig
 from packtune.config.training import (
     CheckpointConfig,
+    DivergenceConfig,
     ExportConfig,
     LogConfig,
     OptimizerConfig,
+    OptionalRateConfig,
     ParallelConfig,
+    PreferenceConfig,
     TrainConfig,
 )
 from packtune.errors import UserError
@@ -38,6 +41,11 @@ class Config:
 
     def __post_init__(self) -> None:
         self.tokenizer.path = self.tokenizer.path or self.model.path
+
+    @property
+    def adapters(self) -> LoraConfig | None:
+        """The settings for LoRA, if the run trains adapters."""
+        return None
 
     def for_context(self, context: int | None) -> Self:
         """A copy in which an unset `data.max_length` has its default for a model with this context."""
@@ -66,7 +74,7 @@ class ConfigWithLora(Config):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.model.init == "random":
+        if self.adapters and self.model.init == "random":
             raise UserError("LoRA adapts pretrained weights. Remove model.init=random, or run full_sft.")
         if self.lora.quantize and self.train.float8:
             raise UserError(
@@ -74,3 +82,40 @@ class ConfigWithLora(Config):
             )
         if self.lora.dropout:  # Samples that shared a prefix would share its noise too.
             self.batch.share_prefixes = False
+
+    @property
+    def adapters(self) -> LoraConfig | None:
+        return self.lora if self.lora.rank else None
+
+
+@dataclass
+class _ConfigWithOptionalLora(ConfigWithLora):
+    optimizer: OptionalRateConfig = field(default_factory=OptionalRateConfig)
+    lora: OptionalLoraConfig = field(default_factory=OptionalLoraConfig)
+
+    rates: ClassVar[tuple[float, float]] = 2e-5, 5e-4  # by default, for all weights and for adapters
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.optimizer.lr = self.optimizer.lr or self.rates[bool(self.adapters)]
+
+
+@dataclass
+class DpoConfig(_ConfigWithOptionalLora):
+    data: DataConfig = field(default_factory=lambda: DataConfig(drop_long_sequences=True))
+    dpo: PreferenceConfig = field(default_factory=PreferenceConfig)
+
+    rates: ClassVar[tuple[float, float]] = 1e-6, 1e-5
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.model.init == "random":
+            raise UserError("DPO goes on from a trained model. Remove model.init=random.")
+        if self.data.train_on == "all":
+            raise UserError("DPO compares answers, and trains no prompt. Remove data.train_on=all.")
+
+
+@dataclass
+class DistillConfig(_ConfigWithOptionalLora):
+    teacher: TeacherConfig = field(default_factory=TeacherConfig)
+    distill: DivergenceConfig = field(default_factory=DivergenceConfig)

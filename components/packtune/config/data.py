@@ -13,7 +13,7 @@ from packtune.errors import LARGEST, UserError, require_positive
 
 TrainOn = Literal["assistant", "last_turn", "all"]
 SplitText = Literal["file", "line", "paragraph"]
-MARK_MEANINGS = ("train", "skip", "unread")
+MARK_MEANINGS = ("weight", "train", "skip", "unread")
 _BOOLEANS = {"true": True, "yes": True, "false": False, "no": False}
 
 
@@ -208,7 +208,7 @@ def _parse_source(entry: Any, setting: str) -> Source:
         raise UserError(f"{setting}: weight must be a number above 0 and at most 1e15, not {source.weight}.")
     for key, meaning in source.marks.items():
         if meaning not in MARK_MEANINGS:
-            raise UserError(f"{setting}: marks.{key} must be train, skip or unread, not {meaning!r}.")
+            raise UserError(f"{setting}: marks.{key} must be weight, train, skip or unread, not {meaning!r}.")
     if source.split_text not in get_args(SplitText):
         raise UserError(f"{setting}: split_text must be file, line or paragraph, not {source.split_text!r}.")
     return source

@@ -32,7 +32,14 @@ REPLACES: dict[str, dict[str, Any]] = {
     "train.epochs": {"train.steps": None},
     **dict.fromkeys(HELD_OUT, HELD_OUT),
 }
-OWN_KEYS = {"lora": "lora_sft", "recipe": "pretrain"}  # sections that only one recipe takes
+# Sections that only some recipes take, each with the recipe that it stands for. The first counts most.
+OWN_KEYS = {
+    "dpo": "dpo",
+    "teacher": "distill",
+    "distill": "distill",
+    "recipe": "pretrain",
+    "lora": "lora_sft",
+}
 # Other trainers' names, for which the key that is spelt most alike would be a wrong guess.
 OTHER_NAMES = {
     "learning_rate": "optimizer.lr",
@@ -78,12 +85,17 @@ def load_config(schema: type[C], config: str | None, overrides: Sequence[str] = 
     return cast(C, OmegaConf.to_object(cfg))
 
 
-def load_shipped_config(config: str | None, overrides: Sequence[str] = ()) -> Config:
-    """Load a config for a tool. A `recipe` key selects pretrain's settings, and a `lora` key lora_sft's."""
+def implied_recipe(config: str | None, overrides: Sequence[str]) -> str:
+    """The shipped recipe that these settings are for, by their sections."""
     keys = [key for key, _ in read_yaml(find_file(config, "config"))] if config is not None else []
     given = {first_word(key) for key in (*keys, *overrides)}
-    schema = PretrainConfig if "recipe" in given else ConfigWithLora if "lora" in given else Config
-    return load_config(schema, config, overrides)
+    return next((recipe for key, recipe in OWN_KEYS.items() if key in given), "full_sft")
+
+
+def load_shipped_config(config: str | None, overrides: Sequence[str] = ()) -> Config:
+    """Load a config for a tool. A `recipe` key selects pretrain's settings, and a `lora` key lora_sft's."""
+    schemas = {"pretrain": PretrainConfig, "lora_sft": ConfigWithLora}
+    return load_config(schemas.get(implied_recipe(config, overrides), Config), config, overrides)
 
 
 def first_word(key: object) -> str:

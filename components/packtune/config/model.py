@@ -35,3 +35,26 @@ class LoraConfig:
         # Llama's seven stand for all, since people name them whatever the model calls its own.
         names = set(self.target_modules)
         self.target_modules = [ALL_LINEAR] if ALL_LINEAR in names or names == LLAMA_LINEAR else sorted(names)
+
+
+@dataclass
+class OptionalLoraConfig(LoraConfig):
+    rank: int | None = None  # type: ignore[assignment]  # unset: all weights are trained
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.rank and vars(self) != vars(LoraConfig()) | {"rank": None}:
+            raise UserError("A lora key is set, but lora.rank is not. Set it to train adapters.")
+
+
+@dataclass
+class TeacherConfig:
+    path: str = MISSING  # hub id or folder
+    quantize: Literal["nf4"] | None = None
+
+    @property
+    def frozen(self) -> LoraConfig:
+        """A teacher is held as LoRA holds its base model, with no adapter."""
+        lora = LoraConfig(quantize=self.quantize)
+        lora.target_modules = []
+        return lora

@@ -8,6 +8,12 @@ from packtune.errors import LARGEST, UserError, require_positive
 Backend = Literal["auto", "flash-attn-4", "flash-attn-3", "flash-attn-2", "varlen_attn", "per-document"]
 
 
+def _require_up_to(section: str, most: float, **values: float) -> None:
+    for name, value in values.items():
+        if not 0 <= value <= most:
+            raise UserError(f"{section}.{name} must be 0 or more and at most {most:,}, not {value}.")
+
+
 @dataclass
 class OptimizerConfig:
     lr: float = 2e-5
@@ -21,11 +27,45 @@ class OptimizerConfig:
 
     def __post_init__(self) -> None:
         require_positive("optimizer", lr=self.lr, eps=self.eps, max_grad_norm=self.max_grad_norm)
-        for name, value in (("weight_decay", self.weight_decay), ("warmup", self.warmup)):
-            if not 0 <= value <= LARGEST:
-                raise UserError(f"optimizer.{name} must be 0 or more and at most {LARGEST:,}, not {value}.")
+        _require_up_to("optimizer", LARGEST, weight_decay=self.weight_decay, warmup=self.warmup)
         if len(self.betas) != 2 or not all(0 <= beta < 1 for beta in self.betas):
             raise UserError(f"optimizer.betas must be two numbers from 0 to below 1, not {self.betas}.")
+
+
+@dataclass
+class OptionalRateConfig(OptimizerConfig):
+    lr: float | None = None  # type: ignore[assignment]  # unset: the recipe's, for all weights or for adapters
+
+
+@dataclass
+class PreferenceConfig:
+    loss: Literal["sigmoid", "ipo", "simpo", "orpo"] = "sigmoid"
+    beta: float = 0.1
+    label_smoothing: float = 0.0  # the share of pairs that are taken to be the wrong way round
+    margin: float = 0.5  # by which SimPO wants the chosen answer to lead
+    cross_entropy: float = 0.0  # this many times the chosen answer's mean cross-entropy is added
+
+    def __post_init__(self) -> None:
+        require_positive("dpo", beta=self.beta)
+        _require_up_to("dpo", LARGEST, margin=self.margin, cross_entropy=self.cross_entropy)
+        _require_up_to("dpo", 0.5, label_smoothing=self.label_smoothing)
+        if self.label_smoothing and self.loss in ("ipo", "orpo"):
+            raise UserError(f"dpo.loss={self.loss} has no label smoothing. Unset dpo.label_smoothing.")
+
+    @property
+    def has_reference(self) -> bool:
+        return self.loss not in ("simpo", "orpo")
+
+
+@dataclass
+class DivergenceConfig:
+    kl: Literal["forward", "reverse"] = "forward"  # KL(teacher, student), or KL(student, teacher)
+    temperature: float = 1.0
+    cross_entropy: float = 0.0  # its share of the loss; the KL has the rest
+
+    def __post_init__(self) -> None:
+        require_positive("distill", 100, temperature=self.temperature)
+        _require_up_to("distill", 1, cross_entropy=self.cross_entropy)
 
 
 @dataclass

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from packtune.data.rows import NOTHING_TO_LEARN, TOO_LONG, Row, Sample, Text
+from packtune.data.rows import EQUAL_ANSWERS, INVALID, NOTHING_TO_LEARN, TOO_LONG, Row, Sample, Text
 
 
 def limit_length(rows: list[Row], max_length: int | None, truncate: bool = False) -> list[Row]:
@@ -57,3 +57,21 @@ def filter_empty_labels(rows: list[Row]) -> list[Row]:
             cause = "truncation left no token to train" if row.truncated else "no token to train"
             filtered.append(row.drop(NOTHING_TO_LEARN, cause))
     return filtered
+
+
+def filter_pairs(rows: list[Row]) -> list[Row]:
+    """Drop a preference row whole if one of its answers has no target, or if the two are the same."""
+    return [row if row.dropped else _filter_pair(row) for row in rows]
+
+
+def _filter_pair(row: Row) -> Row:
+    chosen, rejected = (tuple(sample for sample in side if sample.trained.any()) for side in row.answers)
+    after = " after truncation" * row.truncated
+    if not (chosen and rejected):
+        return row.drop(NOTHING_TO_LEARN, f"the {'rejected' if chosen else 'chosen'} answer is empty{after}")
+    if [ids.tobytes() for ids, _ in chosen] == [ids.tobytes() for ids, _ in rejected]:
+        return row.drop(EQUAL_ANSWERS, f"the two answers are the same{after}")
+    weights = np.concatenate([trained[trained != 0] for _, trained in chosen + rejected])
+    if (weights != weights[0]).any():
+        return row.drop(INVALID, "its answers differ in weight, but a pair has one loss; weight the row")
+    return replace(row, samples=chosen + rejected, chosen=len(chosen))

@@ -110,8 +110,8 @@ def find_faults(ledger: Ledger, cfg: DataConfig, vocab_size: int | None) -> list
 def format_ledger(ledger: Ledger, listed: int | None = 3, bins: int = 6) -> str:
     """The counts, the first `listed` dropped rows for each reason (None: all) and the histogram."""
     total = ledger.total
-    notes = {"truncated": total.truncated, "held out for evaluation": ledger.held_out}
-    notes["left out for testing"] = ledger.test
+    notes = {"truncated": total.truncated, "with a weight on their loss": total.weighted}
+    notes |= {"held out for evaluation": ledger.held_out, "left out for testing": ledger.test}
     rows = f"{total.rows:,} rows read, {total.kept:,} kept, {total.dropped.total():,} dropped"
     lines = [f"{ledger.setting}: {rows}"]
     if total.kept:

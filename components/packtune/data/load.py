@@ -11,6 +11,7 @@ from packtune.data.store.dataset import Dataset, RowSource, Subset
 from packtune.data.store.describe import describe_stage
 from packtune.data.store.held_out import Parts, split_at_random, split_in_ranges
 from packtune.data.store.sources import open_source
+from packtune.data.store.token_store import TokenStore
 from packtune.errors import UserError, printable
 
 
@@ -26,7 +27,8 @@ def load_data(
 
     Every rank may call this: a file lock lets one of them do the work, and all come to the same verdict.
     Mock tokens are drawn from the model's `vocab_size`, and all others are checked against it.
-    `split_by_position` is for runs begun with packtune 0.1, which let equal rows fall on both sides.
+    `split_by_position` is for runs begun with packtune 0.1, which let equal rows fall on both sides,
+    and read no row's weight.
     """
     ledgers = open_ledgers(cfg, stages, vocab_size, split_by_position)
     refusals = [
@@ -66,6 +68,9 @@ def open_ledgers(
 
     def open_ledger(setting: str, sources: list[Source]) -> Ledger:
         opened = [(each, open_source(each, stages, described, cfg.cache_dir, vocab_size)) for each in sources]
+        for _, rows in opened:
+            if split_by_position and isinstance(rows, TokenStore):
+                rows.forget_weights()
         return Ledger(setting, [Account(source, rows, Parts(range(len(rows)))) for source, rows in opened])
 
     train = open_ledger("data.train", cfg.train_sources())

@@ -12,6 +12,7 @@ INVALID = "invalid"
 TOO_LONG = "too_long"
 NOTHING_TO_LEARN = "nothing_to_learn"
 UNWANTED = "unwanted"  # the file marks it as bad, or as not to be trained
+EQUAL_ANSWERS = "equal_answers"
 
 Message = dict[str, Any]
 
@@ -29,7 +30,7 @@ class Chat(NamedTuple):
 
     A message has `role` (system, developer, user, assistant or tool) and `content` (always a string), and
     may have `reasoning_content`, `tool_calls` (`{"type": "function", "function": {"name", "arguments"}}`
-    with the arguments as an object, and perhaps `id`), `tool_call_id`, `name`, `weight` (0 or 1) and
+    with the arguments as an object, and perhaps `id`), `tool_call_id`, `name`, `weight` (0: context) and
     `masked_spans`: the (start, end) character ranges of its `content` that must not be trained.
     """
 
@@ -54,11 +55,21 @@ class Text(NamedTuple):
     text: str
 
 
+class Preference(NamedTuple):
+    """One prompt, once with the better answer and once with the worse."""
+
+    chosen: Chat | Pair
+    rejected: Chat | Pair
+
+
 class Sample(NamedTuple):
-    """One token sequence. `trained[i]` is true where token i is a target, so never at 0."""
+    """One token sequence. `trained[i]` is true where token i is a target, so never at 0.
+
+    In a weighted sample `trained` holds floats: what each target's loss is multiplied by, and elsewhere 0.
+    """
 
     input_ids: NDArray[np.int32]
-    trained: NDArray[np.bool_]
+    trained: NDArray[Any]
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,13 +80,20 @@ class Row:
     """
 
     location: Location
-    content: Chat | Pair | Text | Sample | None = None
+    content: Chat | Pair | Text | Preference | Sample | None = None
     samples: tuple[Sample, ...] = ()
     truncated: bool = False
     dropped: str | None = None
     cause: str = ""
     columns: Mapping[str, Any] = field(default_factory=dict)  # the whole record, as it was read
     quoted: bool = False  # it quotes a turn marker or stop token, which stayed text
+    weight: float = 1.0  # `tokenize` multiplies the samples' `trained` by it
+    chosen: int = 0  # in a preference row, how many of the samples are the chosen answer's. They come first.
+
+    @property
+    def answers(self) -> tuple[tuple[Sample, ...], tuple[Sample, ...]]:
+        """The samples of a preference row's chosen answer, and those of its rejected one."""
+        return self.samples[: self.chosen], self.samples[self.chosen :]
 
     def drop(self, reason: str, cause: str = "") -> "Row":
         return replace(self, dropped=reason, cause=cause)

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from packtune.config.data import DataConfig, Source
 from packtune.data.files.read import parse_records, read_records, unread_columns
-from packtune.data.filters import filter_empty_labels, limit_length, split_ready_ids
+from packtune.data.filters import filter_empty_labels, filter_pairs, limit_length, split_ready_ids
 from packtune.data.rows import Location, Row, Stage
-from packtune.data.tokenize import tokenize
+from packtune.data.tokenize import tokenize, tokenize_pairs
 from packtune.data.tokenizer import Tokenizer
 from packtune.data.workers import map_in_workers
 from packtune.errors import UserError
@@ -21,7 +21,14 @@ from packtune.errors import UserError
 T = TypeVar("T")
 Files = Sequence[tuple[Path, Source]]
 
-SHIPPED = (tokenize, split_ready_ids, limit_length, filter_empty_labels)  # They keep no state.
+TOKENIZING = (tokenize, tokenize_pairs)
+SHIPPED = (
+    *TOKENIZING,
+    split_ready_ids,
+    limit_length,
+    filter_empty_labels,
+    filter_pairs,
+)  # They keep no state.
 # A chunk ends at whichever comes first, which bounds memory for short and long rows alike.
 CHUNK_ROWS = 512
 CHUNK_CHARACTERS = 1_000_000
@@ -79,9 +86,11 @@ def run_stages(
     The workers run `tokenize` and the stateless steps next to it. A user's stage runs in this process, so
     it may remember what it has seen. Given `unread`, each file's columns are checked and noted there.
     """
+    pairs = tokenize_pairs in map(stage_function, stages)
 
     def parse(chunk: Chunk) -> Chunk:
-        return chunk._replace(data=list(parse_records(chunk.data, chunk.file, chunk.source, chunk.columns)))
+        rows = parse_records(chunk.data, chunk.file, chunk.source, chunk.columns, pairs)
+        return chunk._replace(data=list(rows))
 
     def on_rows(function: Callable[[list[Row]], Any]) -> Callable[[Chunk], Chunk]:
         return lambda chunk: chunk._replace(data=function(chunk.data))
@@ -92,7 +101,7 @@ def run_stages(
         for _, group in groupby(steps, lambda step: step[0] in (None, *SHIPPED)):
             functions, run = zip(*group, strict=True)
             job = partial(reduce, lambda chunk, step: step(chunk), run)
-            mapped = map_in_workers(job, chunks, workers if tokenize in functions else 1)
+            mapped = map_in_workers(job, chunks, workers if any(f in TOKENIZING for f in functions) else 1)
             chunks = stack.enter_context(closing(mapped))
         for (file, source), of_one_file in groupby(chunks, lambda chunk: (chunk.file, chunk.source)):
             columns: set[str] = set()
@@ -100,7 +109,7 @@ def run_stages(
                 columns |= chunk.columns
                 yield chunk.data
             if unread is not None:
-                unread.update(unread_columns(file, source, columns))
+                unread.update(unread_columns(file, source, columns, pairs))
 
 
 def apply_stage(stage: Stage, rows: list[Row]) -> list[Row]:

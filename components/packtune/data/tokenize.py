@@ -3,9 +3,10 @@
 import re
 import reprlib
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from os.path import commonprefix
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +15,7 @@ from packtune.config.data import TrainOn
 from packtune.data.chat.messages import Answer, strip_stops
 from packtune.data.chat.sandbox import RunawayTemplateError
 from packtune.data.chat.template import TemplateError
-from packtune.data.rows import INVALID, Chat, Pair, Row, Sample, Text
+from packtune.data.rows import INVALID, Chat, Pair, Preference, Row, Sample, Text
 from packtune.data.tokenizer import NoTokenizer, Tokenizer
 from packtune.data.tokens.encoder import BREAK, ID_BYTES, Encoder, keep_breaks
 from packtune.errors import UserError
@@ -29,6 +30,8 @@ def tokenize(rows: list[Row], tokenizer: Tokenizer, train_on: TrainOn = "assista
     for n, row in enumerate(rows):
         if row.dropped or (content := row.content) is None:
             continue
+        if isinstance(content, Preference):
+            raise UserError(f"{row.location} is a preference row, which only tokenize_pairs takes.")
         if isinstance(content, Sample):
             out[n] = _ready(row, content, tokenizer.id_limit)
         elif isinstance(tokenizer, NoTokenizer):
@@ -53,7 +56,25 @@ def tokenize(rows: list[Row], tokenizer: Tokenizer, train_on: TrainOn = "assista
     for n, (make_samples, answers) in rendered.items():
         quoted = any(BREAK in answer.prompt or BREAK in answer.text for answer in answers)
         out[n] = replace(rows[n], samples=tuple(make_samples(answers, ids, tokenizer)), quoted=quoted)
+    return [row if row.weight == 1 else _weighted(row) for row in out]
+
+
+def tokenize_pairs(rows: list[Row], tokenizer: Tokenizer, train_on: TrainOn = "assistant") -> list[Row]:
+    """`tokenize` for preference rows. With this among the stages, the files are read as such rows."""
+    if other := next((row for row in rows if not isinstance(row.content, Preference)), None):
+        raise UserError(f"{other.location} is not a preference row, and tokenize_pairs takes no others.")
+    sides = [replace(row, content=side) for row in rows for side in cast(Preference, row.content)]
+    sides, out = tokenize(sides, tokenizer, train_on), []
+    for row, chosen, rejected in zip(rows, sides[::2], sides[1::2], strict=True):
+        samples, quoted = chosen.samples + rejected.samples, chosen.quoted or rejected.quoted
+        whole = replace(row, samples=samples, quoted=quoted, chosen=len(chosen.samples))
+        out.append(chosen if chosen.dropped else rejected if rejected.dropped else whole)
     return out
+
+
+def _weighted(row: Row) -> Row:
+    scale = np.float32(row.weight)
+    return replace(row, samples=tuple(Sample(ids, trained * scale) for ids, trained in row.samples))
 
 
 def _ready(row: Row, sample: Sample, id_limit: int | None) -> Row:
@@ -67,6 +88,7 @@ def _chat_samples(answers: list[Answer], ids: Iterator[bytes], tokenizer: Tokeni
     # The sample so far, and its text as the tokenizer would give it in one piece. Mostly one object.
     said = history = bytearray()
     trained = bytearray()  # one byte for each token
+    weights: list[tuple[slice, float]] = []  # of its answers that have one
     for answer in answers:
         prompt, whole = next(ids), next(ids)
         if answer.resumes and said is history:  # in place, so that a long chat takes linear time
@@ -74,7 +96,8 @@ def _chat_samples(answers: list[Answer], ids: Iterator[bytes], tokenizer: Tokeni
         else:
             full = (history[:-ID_BYTES] if answer.resumes else bytearray()) + prompt
             if not full.startswith(said):
-                yield _sample(said, trained)
+                yield _sample(said, trained, weights)
+                weights = []
                 shared = commonprefix([bytes(said), bytes(full)]) if answer.prompt_trained else b""  # noqa: RUF071
                 trained = bytearray(len(shared) // ID_BYTES)  # the last sample has trained these
             said = full
@@ -86,11 +109,13 @@ def _chat_samples(answers: list[Answer], ids: Iterator[bytes], tokenizer: Tokeni
         else:  # a token would straddle the two, so the prompt keeps the tokens that it has at inference
             history = said[:start] + whole
             said += tokenizer.encoder.encode_continuation(answer.text)
+        if answer.weight != 1:
+            weights.append((slice(len(trained), len(said) // ID_BYTES), answer.weight))
         _extend(trained, len(said), answer.trained)
         for token in _masked_tokens(answer, tokenizer.encoder, said is history) if answer.masked else ():
             trained[start // ID_BYTES + token] = False
     if answers:
-        yield _sample(said, trained)
+        yield _sample(said, trained, weights)
 
 
 def _masked_tokens(answer: Answer, encoder: Encoder, in_one_piece: bool) -> NDArray[np.intp]:
@@ -143,6 +168,10 @@ def _extend(trained: bytearray, id_bytes: int, value: bool) -> None:
     trained.extend(bytes([value]) * (id_bytes // ID_BYTES - len(trained)))
 
 
-def _sample(ids: bytearray, trained: bytearray) -> Sample:
+def _sample(ids: bytearray, trained: bytearray, weights: Sequence[tuple[slice, float]] = ()) -> Sample:
     trained[0] = False
-    return Sample(np.frombuffer(ids, np.int32), np.frombuffer(trained, np.bool_))
+    mask: NDArray[Any] = np.frombuffer(trained, np.bool_)
+    mask = mask.astype(np.float32) if weights else mask
+    for tokens, weight in weights:
+        mask[tokens] *= weight
+    return Sample(np.frombuffer(ids, np.int32), mask)

@@ -82,6 +82,9 @@ class Tokenizer:
         settings = json.dumps(parts, sort_keys=True, default=str)
         return hashlib.sha256((settings + self._backend.to_str()).encode()).hexdigest()
 
+    def vocabulary(self) -> dict[str, int]:
+        return dict(self._backend.get_vocab())
+
     def rows_needed(self, rows: int) -> int:
         """A model's vocabulary of `rows`, grown for the template's tokens if it lacks only added ones."""
         fits = self._backend.get_vocab_size(with_added_tokens=False) <= rows

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from packtune.kernels import cross_entropy
 from packtune.kernels.device import compile_for_any_length, compile_layer
+from packtune.kernels.divergence import Divergence, Logits, summed_divergence
 from packtune.kernels.quiet import quietly
 from packtune.model.architecture import Architecture, build_network, first_names, set_weight
 from packtune.model.attention import CURRENT_PACK, packed_attention, rotate_by_sample
@@ -80,16 +81,31 @@ class PackedModel(nn.Module):
         return [self.get_submodule(layer.name) for layer in self.architecture.layers]
 
     def forward(self, pack: Pack) -> Tensor:
-        """Cross-entropy, summed over the pack's trained tokens."""
-        (hidden, head), targets = self.head_operands(pack, pack.distinct.rows), pack.distinct
-        cap = self.architecture.logit_softcap
-        return cross_entropy.summed_loss(hidden, head, targets.ids, targets.counts, cap, self.softmax)
+        """Cross-entropy, summed over the pack's trained tokens, each times its weight."""
+        (hidden, head, cap), targets = self._target_logits(pack), pack.distinct
+        return cross_entropy.summed_loss(hidden, head, targets.ids, targets.weights, cap, self.softmax)
 
-    def log_probs(self, pack: Pack) -> Tensor:
-        """The log-probability of each of `pack.targets`, with gradients."""
-        (hidden, head), targets = self.head_operands(pack, pack.distinct.rows), pack.distinct
-        log_probs = cross_entropy.token_log_probs(hidden, head, targets.ids, self.architecture.logit_softcap)
+    def log_probs(self, pack: Pack, keep: bool = False) -> Tensor:
+        """The log-probability of each of `pack.targets`, with gradients.
+
+        A trained head makes its logits again in backward, unless it may `keep` every target's softmax.
+        """
+        (hidden, head, cap), targets = self._target_logits(pack), pack.distinct
+        log_probs = cross_entropy.token_log_probs(hidden, head, targets.ids, cap, self.softmax, keep)
         return log_probs[targets.inverse]
+
+    def divergence(self, pack: Pack, teacher: Logits, divergence: Divergence) -> tuple[Tensor, Tensor]:
+        """A loss against a `teacher`'s logits and its other sums, over the trained tokens by weight."""
+        targets = pack.distinct
+        return summed_divergence(self._target_logits(pack), teacher, targets.ids, targets.weights, divergence)
+
+    @torch.no_grad()
+    def teach(self, pack: Pack) -> Logits:
+        """What another model's `divergence` needs of this one."""
+        return self._target_logits(pack)
+
+    def _target_logits(self, pack: Pack) -> Logits:
+        return Logits(*self.head_operands(pack, pack.distinct.rows), self.architecture.logit_softcap)
 
     def logits(self, pack: Pack) -> Tensor:
         """[tokens, vocabulary], for a look at a small pack. Training never builds this."""

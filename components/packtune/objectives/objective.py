@@ -21,6 +21,7 @@ class Objective:
 
     loss: Callable[[PackedModel, Pack], tuple[Tensor, Stats]]
     count: Callable[[Step], int] = attrgetter("loss_tokens")
+    whole_rows: bool = False  # whether it needs each row's samples in one pack, by `pack_step`'s `whole`
 
     def __call__(self, model: PackedModel, pack: Pack) -> tuple[Tensor, Stats]:
         return self.loss(model, pack)

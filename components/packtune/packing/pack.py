@@ -6,19 +6,19 @@ OpenMP, with more workers than cores, would then put those of the model to sleep
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from packtune.data.rows import Sample
+from packtune.data.rows import Row, Sample
 from packtune.packing.positions import make_position_ids
 from packtune.packing.prefixes import shared_lengths
 
 Ids = NDArray[np.int64]
-Targets = tuple[Ids, ...]  # the `rows`, `ids` and `inverse` of DistinctTargets
+Targets = tuple[NDArray[Any], ...]  # the `rows`, `ids` and `inverse` of DistinctTargets, and Pack's `weights`
 
 FILLER_TOKENS = 3  # two targets: the compiler makes a special case of any size of 1
 
@@ -69,6 +69,7 @@ class DistinctTargets(Tensors):
     ids: Tensor
     counts: Tensor  # how many samples train each
     inverse: Tensor  # where each of the pack's `targets` is listed here
+    weights: Tensor  # fp32, the sum of those samples' weights for each
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,6 +83,8 @@ class Pack(Tensors):
     target_rows: Tensor  # [trained tokens], sample after sample
     targets: Tensor  # [trained tokens]
     distinct: DistinctTargets
+    weights: Tensor  # fp32 [trained tokens], by which each target's loss is to be multiplied
+    whole_rows: tuple[Row, ...] = ()  # if rows were kept whole, those whose samples lie here, in order
 
 
 def make_documents(
@@ -119,12 +122,13 @@ def pack_part(sample: Sample, part: int, parts: int, beside: Pack | None = None)
     bounds = np.arange(parts + 1) * len(sample.input_ids) // parts
     first, end = bounds[part : part + 2]
     rows = np.flatnonzero(sample.trained[first + 1 : end + 1])  # The last may predict the next part's token.
-    beside = beside or _make_pack(rows[:0], rows[:0], make_documents([]), [], (rows[:0],) * 3)
+    beside = beside or _make_pack(rows[:0], rows[:0], make_documents([]), [], (rows[:0],) * 4)
     distinct, length = beside.distinct, len(sample.input_ids)
     targets = (
         np.concatenate([distinct.rows, rows + len(beside.input_ids)]),
         np.concatenate([distinct.ids, sample.input_ids[first + 1 + rows]]),
         np.concatenate([distinct.inverse, np.arange(len(rows)) + len(distinct.ids)]),
+        np.concatenate([beside.weights, sample.trained[first + 1 + rows]]),
     )
     ids = np.concatenate([beside.input_ids, sample.input_ids[first:end]])
     positions = np.concatenate([beside.position_ids, np.arange(first, end)])
@@ -151,15 +155,15 @@ def filler() -> Pack:
     """A pack with no targets, for a rank that has no samples but must join the others' collectives."""
     positions, documents = np.arange(FILLER_TOKENS), make_documents([FILLER_TOKENS])
     rows = positions[:-1]  # They go through the head, so that it too gets a gradient, and count 0 times.
-    return _make_pack(0 * positions, positions, documents, [FILLER_TOKENS], (rows, 0 * rows, rows[:0]))
+    return _make_pack(0 * positions, positions, documents, [FILLER_TOKENS], (rows, 0 * rows, *[rows[:0]] * 2))
 
 
 def _make_pack(ids: Ids, positions: Ids, documents: Documents, lengths: list[int], targets: Targets) -> Pack:
-    (rows, tokens, inverse), tensor = targets, torch.from_numpy
-    counts = np.bincount(inverse, minlength=len(rows))
-    distinct = DistinctTargets(*map(tensor, (rows, tokens, counts, inverse)))
-    every = tensor(rows[inverse]), tensor(tokens[inverse])
-    return Pack(tensor(ids), tensor(positions), documents, tuple(lengths), *every, distinct)
+    (rows, tokens, inverse, weights), tensor = targets, torch.from_numpy
+    counts, sums = np.bincount(inverse, minlength=len(rows)), np.bincount(inverse, weights, len(rows))
+    distinct = DistinctTargets(*map(tensor, (rows, tokens, counts, inverse, sums.astype(np.float32))))
+    every = tensor(rows[inverse]), tensor(tokens[inverse]), distinct, tensor(weights.astype(np.float32))
+    return Pack(tensor(ids), tensor(positions), documents, tuple(lengths), *every)
 
 
 def _paths(lengths: Sequence[int], shared: Sequence[int]) -> list[Ids]:
@@ -178,6 +182,7 @@ def _targets(samples: Sequence[Sample], rows: Ids, input_ids: Ids) -> Targets:
     """The distinct targets. `rows` is each token's index in the pack, sample after sample."""
     if any(sample.trained[0] for sample in samples):
         raise ValueError("A sample's first token is marked as trained, but nothing comes before it.")
-    trained = np.flatnonzero(np.concatenate([sample.trained for sample in samples]))
+    weights = np.concatenate([sample.trained for sample in samples])
+    trained = np.flatnonzero(weights)
     distinct, first, inverse = np.unique(rows[trained], return_index=True, return_inverse=True)
-    return rows[trained[first] - 1], input_ids[distinct], inverse
+    return rows[trained[first] - 1], input_ids[distinct], inverse, weights[trained]

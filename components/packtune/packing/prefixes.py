@@ -43,7 +43,7 @@ def count_distinct_targets(samples: Sequence[Sample], shared: Sequence[int]) -> 
     total = 0
     counted = np.zeros(0, dtype=np.bool_)  # along the previous sample
     for sample, length in zip(samples, shared, strict=True):
-        trained = sample.trained.copy()
+        trained = sample.trained != 0
         trained[:length] |= counted[:length]
         total += int(np.count_nonzero(trained) - np.count_nonzero(counted[:length]))
         counted = trained

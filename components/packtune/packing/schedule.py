@@ -56,6 +56,29 @@ def schedule_padded(lengths: Sequence[int], capacity: int, ranks: int = 1) -> Pl
     return _deal([_Load(0.0, numbers[i : i + rows]) for i in numbers[::rows]], ranks)[1]
 
 
+def schedule_whole(
+    bounds: list[int],
+    lengths: list[int],
+    capacity: int,
+    ranks: int,
+    cost: Cost,
+    shared: list[int],
+    packing: bool,
+) -> Plan:
+    """A plan that keeps row i, the samples from `bounds[i]` up to `bounds[i + 1]`, in one pack.
+
+    Each row is scheduled as one sample, as long as the room that its samples take together.
+    """
+    firsts, overlaps = bounds[:-1], np.array(shared)
+    between, overlaps[firsts] = overlaps[firsts].tolist(), 0
+    if packing:
+        sizes = np.add.reduceat(cost.size(lengths, overlaps), firsts).round().tolist()
+        plan = schedule(sizes, capacity, ranks, cost._replace(heads=0), between)
+    else:
+        plan = schedule_padded((np.diff(bounds) * max(lengths)).tolist(), capacity, ranks)
+    return [[[n for i in rows for n in range(*bounds[i : i + 2])] for rows in packs] for packs in plan]
+
+
 class _Load(NamedTuple):
     work: float
     samples: list[int]

@@ -11,7 +11,7 @@ from packtune.data.rows import Location, Sample
 from packtune.packing.cost import Cost
 from packtune.packing.pack import FILLER_TOKENS, Pack, filler, pack, pack_part, pad
 from packtune.packing.prefixes import count_distinct_targets, shared_lengths, sort_by_prefix
-from packtune.packing.schedule import schedule, schedule_padded
+from packtune.packing.schedule import schedule, schedule_padded, schedule_whole
 from packtune.packing.steps import Batch
 
 
@@ -49,16 +49,25 @@ def shares_prefixes(cfg: BatchConfig, cost: Cost) -> bool:
     return cfg.packing and cfg.share_prefixes and cost.shares
 
 
-def pack_step(batch: Batch, cfg: BatchConfig, cost: Cost = Cost(), rank: int = 0, ranks: int = 1) -> Step:
-    """Schedule the step for all `ranks`, and build the packs of this `rank`."""
-    samples = [sample for row in batch.rows for sample in row.samples]
+def pack_step(
+    batch: Batch, cfg: BatchConfig, cost: Cost = Cost(), rank: int = 0, ranks: int = 1, whole: bool = False
+) -> Step:
+    """Schedule the step for all `ranks`, and build the packs of this `rank`.
+
+    With `whole`, each row's samples stay together and in order in one pack, which lists its `whole_rows`.
+    """
     sharing = shares_prefixes(cfg, cost)
-    if sharing:
+    rows = sorted(batch.rows, key=lambda row: row.samples[0].input_ids.tobytes()) if whole else batch.rows
+    samples = [sample for row in rows for sample in row.samples]
+    if sharing and not whole:
         samples = sort_by_prefix(samples)
     lengths = [len(sample.input_ids) for sample in samples]
     shared = shared_lengths(samples) if sharing else [0] * len(samples)
     capacity = cfg.pack_tokens or len(samples) * max(lengths)
-    if cfg.packing:
+    firsts_of_rows = np.cumsum([0, *(len(row.samples) for row in rows)]).tolist() if whole else []
+    if whole:
+        plan = schedule_whole(firsts_of_rows, lengths, capacity, ranks, cost, shared, cfg.packing)
+    elif cfg.packing:
         plan = schedule(lengths, capacity, ranks, cost, shared)
     else:
         plan = schedule_padded(lengths, capacity, ranks)
@@ -67,7 +76,7 @@ def pack_step(batch: Batch, cfg: BatchConfig, cost: Cost = Cost(), rank: int = 0
     split = [number for number, count in holders.items() if count > 1]
     spans = [(0, lengths[number]) for number in split]
     scored_tokens = int(sum(np.count_nonzero(samples[number].trained) for number in split))
-    packs = []
+    packs, row_at = [], dict(zip(firsts_of_rows, rows, strict=False))
     for each_rank in plan:
         for numbers in each_rank:
             if members := [samples[number] for number in numbers if holders[number] == 1]:
@@ -78,7 +87,8 @@ def pack_step(batch: Batch, cfg: BatchConfig, cost: Cost = Cost(), rank: int = 0
             elif not numbers:
                 spans.append((0, FILLER_TOKENS))
         own = [(samples[number], holders[number]) for number in each_rank[rank]]
-        packs.append(_build(own, rank, cfg.packing, sharing))
+        held = tuple(row_at[number] for number in each_rank[rank] if number in row_at)
+        packs.append(replace(_build(own, rank, cfg.packing, sharing), whole_rows=held))
     loss_tokens = int(sum(np.count_nonzero(sample.trained) for sample in samples))
     return Step(packs, batch, cfg.pack_tokens, sum(lengths), loss_tokens, scored_tokens, spans, len(split))
 

@@ -1,10 +1,13 @@
 """Build, shard and load a run's model."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import nn
 
+from packtune.config import ConfigWithLora
+from packtune.config.model import ModelConfig
 from packtune.kernels.float8 import float8_linear
 from packtune.kernels.linear import int8_linear
 from packtune.model import PackedModel
@@ -30,6 +33,15 @@ def build_model(run: Run) -> PackedModel:
     layout = read_layout(run.base / LAYOUT, run.architecture)
     model.export_dtypes = export_dtypes(run.architecture, layout, run.cfg.export.dtype)
     return model
+
+
+def build_teacher(run: Run) -> PackedModel:
+    """The frozen model at `teacher.path`, sharded and computed as the student is."""
+    assert run.teacher
+    architecture, frozen = run.teacher
+    train = replace(run.cfg.train, float8=False)
+    cfg = ConfigWithLora(model=ModelConfig(architecture.path), train=train, lora=frozen)
+    return assemble_model(replace(run, cfg=cfg, architecture=architecture), run.plan, []).eval()
 
 
 def assemble_model(setup: Setup, plan: Plan, new_tokens: list[int], saved: Path | None = None) -> PackedModel:

@@ -1,27 +1,35 @@
 """Read a run's model and data, and refuse what cannot work, before any weight is loaded."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import torch
 
-from packtune.config import Config, ConfigWithLora
+from packtune.config import Config, DistillConfig, DpoConfig
+from packtune.config.data import TokenizerConfig
 from packtune.config.model import LoraConfig
 from packtune.config.model_file import stated_context
 from packtune.data import Stage, Tokenizer, load_data, load_tokenizer
 from packtune.data.store.dataset import Dataset
+from packtune.data.tokenizer import NoTokenizer
 from packtune.errors import UserError
 from packtune.kernels.device import has_compiler
-from packtune.model import Architecture, read_architecture
+from packtune.model import Architecture, read_architecture, scheduling_cost
 from packtune.model.lora import adapted_matrices
 from packtune.model.weights import open_weights
 from packtune.model.weights.vocabulary import grow_vocabulary, untrained_tokens
 from packtune.packing import count_steps
+from packtune.packing.prefixes import shared_lengths
 from packtune.training.ranks.world import World
 from packtune.training.reporting.loggers import check_loggers
 
 Stages = Callable[[Config, Tokenizer], Sequence[Stage]]  # a recipe's `stages`
+
+
+class Teacher(NamedTuple):
+    architecture: Architecture
+    frozen: LoraConfig
 
 
 @dataclass(frozen=True)
@@ -32,10 +40,25 @@ class Setup:
     tokenizer: Tokenizer
     data: Dataset
     eval_data: Dataset | None
+    teacher: Teacher | None = field(default=None, kw_only=True)
 
     @property
     def lora(self) -> LoraConfig | None:
-        return self.cfg.lora if isinstance(self.cfg, ConfigWithLora) else None
+        return self.cfg.adapters
+
+    @property
+    def has_pairs(self) -> bool:
+        return isinstance(self.cfg, DpoConfig)
+
+    def longest_piece(self) -> tuple[int, bool]:
+        """The most tokens that are computed together in training, and whether ranks can split them."""
+        data, batch = self.data, self.cfg.batch
+        if not self.has_pairs:
+            return data.longest_sample, batch.packing
+        pairs = [data[row].samples for row in data.row_tokens.argsort()[-100:]]  # the likeliest
+        shares = batch.packing and batch.share_prefixes
+        sizes = [sum(len(ids) for ids, _ in pair) - shares * sum(shared_lengths(pair)) for pair in pairs]
+        return max(data.longest_sample, *sizes), False
 
     @property
     def longest_sample(self) -> int:
@@ -61,8 +84,8 @@ def read_model(cfg: Config, device: torch.device | None) -> Architecture:
             "train.compile needs a compiler and Python's headers, and on a GPU Triton. Install g++ (or set "
             "CXX) and python3-dev, or unset train.compile."
         )
-    if isinstance(cfg, ConfigWithLora):
-        adapted_matrices(cfg.lora, architecture)
+    if cfg.adapters:
+        adapted_matrices(cfg.adapters, architecture)
     unused = dict(architecture.network.named_parameters()).keys() - architecture.shapes.keys()
     if cfg.model.init == "random" and unused:
         raise UserError(
@@ -83,6 +106,27 @@ def _check_float8(architecture: Architecture, device: torch.device | None) -> No
         raise UserError("This GPU has no float8, which needs compute capability 8.9. Unset train.float8.")
 
 
+def read_teacher(cfg: DistillConfig, tokenizer: Tokenizer, student: Architecture) -> Teacher:
+    """The teacher, once its weights are known to be there, and its token ids to mean the student's."""
+    path = cfg.teacher.path
+    teacher, theirs = read_architecture(path), load_tokenizer(TokenizerConfig(path), path)
+    open_weights(teacher, path)
+    fault = f"it has {teacher.vocab_size:,} tokens, and the student {student.vocab_size:,}"
+    if isinstance(tokenizer, NoTokenizer) or isinstance(theirs, NoTokenizer):
+        fits = teacher.vocab_size == student.vocab_size
+    elif apart := (vocabulary := tokenizer.vocabulary()).items() ^ theirs.vocabulary().items():
+        token, number = min(apart, key=lambda item: item[::-1])
+        fits, fault = False, f"only one of the two tokenizers has {token!r} as token {number}"
+    else:  # Either head may be padded beyond the tokenizer's tokens.
+        fits = teacher.vocab_size >= min(student.vocab_size, len(vocabulary))
+    if not fits:
+        raise UserError(
+            f"The teacher, {path}, does not have the student's vocabulary: {fault}. "
+            "Set teacher.path to a model with the same tokenizer."
+        )
+    return Teacher(teacher, cfg.teacher.frozen)
+
+
 def set_up(
     cfg: Config, stages: Stages, architecture: Architecture, world: World, split_by_position: bool = False
 ) -> Setup:
@@ -90,12 +134,16 @@ def set_up(
     cfg = cfg.for_context(stated_context(architecture.config))
     tokenizer = load_tokenizer(cfg.tokenizer, cfg.model.path)
     architecture = grow_vocabulary(architecture, tokenizer.rows_needed(architecture.vocab_size))
+    teacher = read_teacher(cfg, tokenizer, architecture) if isinstance(cfg, DistillConfig) else None
     options: dict[str, Any] = {"vocab_size": architecture.vocab_size, "split_by_position": split_by_position}
     datasets = load_data(cfg.data, stages(cfg, tokenizer), cfg.train.seed, not world.is_main, **options)
-    setup = Setup(cfg, world, architecture, tokenizer, *datasets)
-    if (most := architecture.longest_sample) and setup.longest_sample > most:
-        raise UserError(
-            f"This model can take samples of up to {most:,} tokens, and the data has one of "
-            f"{setup.longest_sample:,}. Set data.max_length={most}."
-        )
+    setup = Setup(cfg, world, architecture, tokenizer, *datasets, teacher=teacher)
+    for name, model in (("This model", architecture), ("The teacher", teacher and teacher.architecture)):
+        if model and (most := model.longest_sample) and setup.longest_sample > most:
+            raise UserError(
+                f"{name} can take samples of up to {most:,} tokens, and the data has one of "
+                f"{setup.longest_sample:,}. Set data.max_length={most}."
+            )
+    if teacher and not scheduling_cost(teacher.architecture, setup.longest_sample).shares:
+        return replace(setup, cfg=replace(cfg, batch=replace(cfg.batch, share_prefixes=False)))
     return setup

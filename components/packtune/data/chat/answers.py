@@ -90,9 +90,12 @@ class ChatSplitter:
         if train_on == "all":
             for n, i in enumerate(places):
                 context = given[places[n - 1] + 1 if answers[n].resumes else 0 : i]
-                wanted = all(message.get("weight", 1) for message in context)
+                wanted = all(message.get("weight", 1) > 0 for message in context)
                 teaches = _teaches(messages[i], given[i])
                 answers[n] = answers[n]._replace(trained=teaches, prompt_trained=wanted)
+        for n, i in enumerate(places):
+            if (weight := given[i].get("weight", 1)) not in (0, 1):
+                answers[n] = answers[n]._replace(weight=weight)
         return answers
 
     def _bind_options(self, options: str) -> tuple[ChatTemplate, ChatTemplate, ChatTemplate]:

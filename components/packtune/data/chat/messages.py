@@ -13,6 +13,7 @@ class Answer(NamedTuple):
     trained: bool = True
     prompt_trained: bool = False
     masked: Sequence[tuple[int, int]] = ()  # character ranges of `prompt + text` that are never trained
+    weight: float = 1  # of the loss of `text`
 
 
 def strip_stops(text: str, stops: Sequence[str]) -> str:

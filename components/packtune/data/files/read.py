@@ -13,7 +13,7 @@ from packtune.data.files.records import Records, json_records, text_records
 from packtune.data.files.tables import arrow_records, csv_records
 from packtune.data.rows import INVALID, UNWANTED, Location, Row
 from packtune.data.shapes.columns import ColumnMap, column_map, name_columns
-from packtune.data.shapes.formats import to_content
+from packtune.data.shapes.formats import to_content, to_preference
 from packtune.data.shapes.marks import Marks, UnwantedRow, with_metadata
 from packtune.data.shapes.values import as_object
 from packtune.errors import UserError
@@ -51,7 +51,9 @@ def read_records(file: Path, source: Source) -> Records:
         raise UserError(f"{file} cannot be read: {error}. Is it whole, and what its name says?") from None
 
 
-def parse_records(records: Records, file: Path, source: Source, seen: set[str]) -> Iterator[Row]:
+def parse_records(
+    records: Records, file: Path, source: Source, seen: set[str], pairs: bool = False
+) -> Iterator[Row]:
     """A row for each record. Workers each parse a part of a file, and only their `seen` names are merged."""
     name, mapping = str(file), column_map(source)
     is_class = partial(_holds_classes, file, file.stat().st_mtime_ns, mapping)
@@ -62,7 +64,8 @@ def parse_records(records: Records, file: Path, source: Source, seen: set[str]) 
             if isinstance(record, UserError):
                 raise record
             record = as_object(record, "the row")
-            row = Row(location, to_content(record, source, marks), columns=record)
+            content = to_preference(record, source, marks) if pairs else to_content(record, source, marks)
+            row = Row(location, content, columns=record, weight=marks.row_weight(record))
         except UserError as error:
             row = Row(location).drop(UNWANTED if type(error) is UnwantedRow else INVALID, str(error))
         yield row
@@ -82,7 +85,7 @@ def _holds_classes(file: Path, modified: int, mapping: ColumnMap, column: str) -
     return all(map(str.isdigit, labels)) and bool(labels - {"0", "1"})
 
 
-def unread_columns(file: Path, source: Source, seen: set[str]) -> set[str]:
+def unread_columns(file: Path, source: Source, seen: set[str], pairs: bool = False) -> set[str]:
     """Of the names `seen` in the whole of a file, those that are neither known nor mapped."""
     mapping = column_map(source)
     named = name_columns(tuple(seen), mapping)
@@ -90,4 +93,4 @@ def unread_columns(file: Path, source: Source, seen: set[str]) -> set[str]:
     missing = [column for name, column in mapping if column and name not in dict(named)]
     if missing and seen:
         raise UserError(f"{file} has no column {missing[0]!r}, only {sorted(seen)}. Mend `columns`.")
-    return seen - {"", *(column for name, column in named if name not in ("chosen", "rejected"))}
+    return seen - {"", *(column for name, column in named if pairs or name not in ("chosen", "rejected"))}

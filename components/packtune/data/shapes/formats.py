@@ -1,17 +1,19 @@
 """Turn a record into a row's content: a chat, a pair, a text or ready tokens."""
 
 import re
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from packtune.config.data import Source, template_options
-from packtune.data.rows import Chat, Message, Pair, Sample, Text
+from packtune.data.rows import Chat, Message, Pair, Preference, Sample, Text
 from packtune.data.shapes.columns import find_fields, name_columns, shape_of, shape_of_columns, unknown_shape
 from packtune.data.shapes.marks import Marks, as_flag
 from packtune.data.shapes.messages import ANSWER_ROLES, is_messages, join_turns, read_messages
-from packtune.data.shapes.pairs import prompt_text, read_pair
+from packtune.data.shapes.pairs import implied_prompt, prompt_text, read_pair, read_rivals
 from packtune.data.shapes.parts import plain_text, read_tools
 from packtune.data.shapes.values import as_list, as_object, as_text, is_empty, parse_json
 from packtune.errors import UserError
@@ -34,7 +36,7 @@ _PARTS_AS_JSON = re.compile(r'(\[\s*\{\s*"(type": ?")?text"|\{\s*("role": ?"\w+"
 _CANDIDATE = re.compile(r"(?i)(response|answer|completion|output)[_ ]?[ab012jk]")
 _PREFERENCE = (
     "it is a preference row, with a chosen and a rejected answer, and fine-tuning takes one answer; "
-    "to train on the chosen one, set `columns: {completion: %s}` in the source"
+    "use the recipe dpo or, to train on the chosen one, set `columns: {completion: %s}` in the source"
 )
 _PER_TOKEN = ("labels", "attention_mask", "completion_mask", "position_ids")
 _UNTRAINED_LABEL = -100
@@ -66,7 +68,11 @@ def to_content(record: dict[str, Any], source: Source, marks: Marks) -> Chat | P
         asked = {"prompt", "input", "context"} & {*filled}
         if asked & mapped.keys() or (asked and not fields.keys() & {"chosen", "rejected"}):
             del fields["messages"]
-    content = _content(fields, shape, source, marks, list_marks)
+    if shape == "text":
+        _mask_turns([], list_marks)
+        content: Chat | Pair | Text = Text(as_text(fields.get("text"), "the text"))
+    else:
+        content = _chat_or_pair(fields, shape, source, marks, list_marks)
     if settled:
         return content
     is_open = isinstance(content, Chat) and content.messages[-1]["role"] == "user"
@@ -80,6 +86,34 @@ def to_content(record: dict[str, Any], source: Source, marks: Marks) -> Chat | P
                 "`{prompt: COLUMN, context: COLUMN, completion: COLUMN}`"
             )
     return content
+
+
+def to_preference(record: dict[str, Any], source: Source, marks: Marks) -> Preference:
+    """The two answers of a record, each after the prompt. Raises UserError as `to_content` does."""
+    record = _unwrapped(record, {column for _, column in marks.mapping})
+    named = name_columns(tuple(record), marks.mapping)
+    fields, names = find_fields(record, named), dict(named)
+    better = next(filter(names.__contains__, ("chosen", "completion", "messages")), None)
+    answers: list[Any] = [fields.get(better or ""), fields.get("rejected")]
+    if better == "completion" and "rejected" not in names and _is_two_texts(answers[0]):  # LLaMA-Factory's
+        answers = fields[better]
+    elif not better or "rejected" not in names:
+        raise UserError(
+            f"the columns {[column[:40] for column in record][:30]} hold no chosen and rejected answer. Map "
+            "yours in the source, as in `columns: {prompt: COLUMN, chosen: COLUMN, rejected: COLUMN}`"
+        )
+    marks.seen.update(columns := {column for name, column in named if name in ("chosen", "rejected")})
+    masks = marks.of_row({key: record[key] for key in record if key not in columns})  # "No" is no mark.
+    chosen, rejected = ("" if is_empty(answer) else answer for answer in answers)
+    if start := implied_prompt(fields, chosen, rejected):  # It ends in mid-text, so it takes no template.
+        fields, source = fields | {"prompt": start}, replace(source, use_template=False)
+        chosen, rejected = chosen[len(start) :], rejected[len(start) :]
+    chats = read_rivals(fields, chosen, rejected, marks)
+    return Preference(*(_chat_or_pair(fields, "pair", source, marks, masks, chat) for chat in chats))
+
+
+def _is_two_texts(value: Any) -> bool:
+    return isinstance(value, list) and list(map(type, value)) == [str, str]
 
 
 def _unwrapped(record: dict[str, Any], mapped: set[str]) -> dict[str, Any]:
@@ -124,12 +158,10 @@ def _adds_nothing(name: str, value: Any, content: Chat | Pair | Text) -> bool:
     return renders or is_empty(value) or any(piece in text for text in texts)
 
 
-def _content(
-    fields: Fields, shape: str, source: Source, marks: Marks, masks: ListMarks
-) -> Chat | Pair | Text:
-    if shape == "text":
-        _mask_turns([], masks)
-        return Text(as_text(fields.get("text"), "the text"))
+def _chat_or_pair(
+    fields: Fields, shape: str, source: Source, marks: Marks, masks: ListMarks, read: Sequence[Message] = ()
+) -> Chat | Pair:
+    """`read` is the row's messages, if they have been read already."""
     if fields.get("images"):
         raise UserError(
             "the row has an image, audio or video, and only text can be trained; "
@@ -143,7 +175,9 @@ def _content(
     options = source.chat_template_kwargs or None
     if own_options := fields.get("chat_template_kwargs"):
         options = template_options((options or {}) | as_object(own_options, "chat_template_kwargs"))
-    if shape == "messages":
+    if read:
+        pieces = list(read)
+    elif shape == "messages":
         pieces = read_messages(fields.get("messages"), "the chat", marks)
     elif (
         not masks and {"prompt"} <= fields.keys() <= _PLAIN_FIELDS and {*map(type, fields.values())} == {str}

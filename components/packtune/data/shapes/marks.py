@@ -5,15 +5,17 @@ import reprlib
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import lru_cache
+from math import prod
 from numbers import Number
 from typing import Any
 
 from packtune.data.shapes.columns import ColumnMap, name_columns
 from packtune.data.shapes.values import as_object, is_empty, parse_json, snake_case
-from packtune.errors import UserError
+from packtune.errors import LARGEST, UserError
 
 # The first pattern that matches a key gives its meaning. `train`: false is not trained. `skip`: true is not.
 # `label`, `good` and `bad` may also hold something else, such as a class or an answer, and are then no marks.
+# `weight` is as `train`, but a number other than 0 scales the loss.
 _MEANINGS = {
     "train": r"(is_|should_|do_)?(train|trained|training|trainable|learn|supervised?)|train_on(_turn)?"
     r"|((step|turn|message)_)?loss(_mask|_scale)?s?|(.*_)?weights?|(train|completion|assistant)_masks?"
@@ -28,7 +30,7 @@ _MEANINGS = {
     "unclear": r"(.*_)?(loss|(un)?mask(s|ed|ing)?|(un)?train(ed|ing|able)?|weights?|learn(able)?|kto)(_.*)?"
     r"|(is_|should_)?(ignored?|skip|skipped|excluded?|context_only)(_turn|_message)?|is_(context|target)",
 }
-_TRAINED_IF = {"train": True, "label": True, "good": True, "skip": False, "bad": False}
+_TRAINED_IF = {"weight": True, "train": True, "label": True, "good": True, "skip": False, "bad": False}
 _TRUE = "1 true t yes y on good correct desirable desired chosen accept accepted like liked thumbs_up"
 _FALSE = "0 false f no n off bad incorrect wrong undesirable undesired unwanted reject rejected thumbs_down"
 _FLAGS: dict[Any, bool] = dict.fromkeys([1, *_TRUE.split()], True)
@@ -36,6 +38,7 @@ _FLAGS |= dict.fromkeys([0, -1, -100, *_FALSE.split(), "dislike", "disliked"], F
 _ONLY_A_MARK = re.compile(r"kto|(no|not|skip|ignore|from)_(loss|train)|loss_(mask|scale)")
 # A value that says which turns to train, such as `mask: Assistant`.
 _TURNS = re.compile(r"(\W*(system|user|human|assistant|gpt|model|bot|tool|none|last\w*)\b)+\W*")
+_NUMBER = re.compile(r"(?i)[-+\u2212]?([\d.,]+(e[-+]?\d+)?%?|inf(inity)?|nan)")  # or meant as one
 _METADATA = {"metadata", "Metadata", "meta", "extra", "extra_info", "additional_kwargs"}
 
 
@@ -45,6 +48,8 @@ class UnwantedRow(UserError):
 
 @lru_cache(maxsize=1024)
 def _usual_meaning(key: str) -> str:
+    if snake_case(key) == "weight":
+        return "weight"
     name = snake_case(key.rpartition(".")[2])
     return next((meaning for meaning, keys in _MEANINGS.items() if re.fullmatch(keys, name)), "unread")
 
@@ -112,16 +117,39 @@ class Marks:
         self.seen.update(record.keys() - (found.keys() - dict(self.mapping).values()))
         return {column: flags for column, flags in found.items() if isinstance(flags, list)}
 
-    def weight(self, given: dict[str, Any], place: str) -> int | None:
-        """0 or 1 by the marks among the keys of a message or part, or None if it has no mark."""
-        found = {key: self._read(key, value, on_row=False) for key, value in with_metadata(given).items()}
+    def row_weight(self, record: dict[str, Any]) -> float:
+        flat = record if _METADATA.isdisjoint(record) else with_metadata(record)
+        columns = _mark_columns(tuple(flat), self.mapping, tuple(self.declared))
+        return prod(self._scale(column, flat[column]) or 1 for column in columns) if columns else 1
+
+    def weight(self, given: dict[str, Any], place: str) -> float | None:
+        """The weight by the marks among the keys of a message or part, or None if it has no mark."""
+        flat = with_metadata(given)
+        found = {key: self._read(key, value, on_row=False) for key, value in flat.items()}
         self.seen.update(f"{k} (in {place})" for k in given if found[k] is None and not is_empty(given[k]))
-        return min((int(trained is True) for trained in found.values() if trained is not None), default=None)
+        weights = [self._scale(key, flat[key]) or on is True for key, on in found.items() if on is not None]
+        if place == "parts" and not {0, 1}.issuperset(weights):
+            raise UserError("a part's weight is 0 or 1; give any other weight to its whole message")
+        return prod(weights) if weights else None
+
+    def _scale(self, key: str, value: Any) -> float | None:
+        """The number in a `weight`, if it is one. -100 is the usual mark for what is not trained."""
+        if self.meaning(key) != "weight" or not _NUMBER.fullmatch(text := str(value).strip()):
+            return None
+        with suppress(ValueError):
+            if abs(number := float(text)) <= LARGEST:
+                return None if number == -100 else number
+        raise UserError(
+            f"`{key}: {reprlib.repr(value)}` is not a weight, such as 0.5 or -2; write it so, or if it is "
+            f"not to scale the loss, set `marks: {{{key}: unread}}` in the source"
+        )
 
     def _read(self, key: str, value: Any, on_row: bool) -> bool | list[bool] | None:
         """Whether to train, or on a row a list of that for each turn. None if this is no mark."""
         if (meaning := self.meaning(key)) == "unread" or is_empty(value):
             return None
+        if (scale := self._scale(key, value)) is not None:
+            return scale != 0
         with suppress(UserError):  # in CSV, numbers and lists are text
             value = parse_json(value.lower(), key) if isinstance(value, str) else value
         flags = [as_flag(item) for item in (value if isinstance(value, list) else [value])]
@@ -130,7 +158,7 @@ class Marks:
                 return None
         elif meaning in _TRAINED_IF and not isinstance(value, list):
             return flags[0] == _TRAINED_IF[meaning]
-        elif meaning in ("train", "skip") and on_row:  # A list of labels may as well be the row's classes.
+        elif meaning in ("weight", "train", "skip") and on_row:  # A list of labels may be the row's classes.
             return [flag == _TRAINED_IF[meaning] for flag in flags]
         raise UserError(
             f"`{key}: {reprlib.repr(value)}` may mark text as not to be trained, but is not clear; a mark "
@@ -140,7 +168,7 @@ class Marks:
 
 
 def _is_data(key: str, value: Any) -> bool:
-    """Whether a column that holds no flag is ordinary data, as are `weight: 0.7` and `training: 2 years`."""
+    """Whether a column that holds no flag is ordinary data, as are `loss: 0.7` and `training: 2 years`."""
     name, text = snake_case(key), str(value).lower()
     if _ONLY_A_MARK.search(name) or (isinstance(value, Number) and text.startswith("-")):
         return False

@@ -165,6 +165,8 @@ def _assemble(message: Message, parts: list[Part], others: dict[str, Any], marks
     for key in [key for key in others if marks.meaning(key) == "spans" and others[key]]:
         spans += masked_spans(others.pop(key), len(message["content"]))
     weight = marks.weight(others, "messages") if others else None
+    if weight not in (None, 0, 1) and message["role"] not in ANSWER_ROLES:
+        raise UserError(f"only an answer can have a weight other than 0 or 1, not the {message['role']}")
     whole = (0, len(message["content"])) in spans or all(part.masked for part in parts)
     if parts and whole and all(unspanned):
         weight = 0

@@ -2,6 +2,7 @@
 
 import re
 from itertools import takewhile
+from os.path import commonprefix
 from typing import Any
 
 from packtune.data.rows import Message
@@ -13,9 +14,14 @@ from packtune.errors import UserError
 _PROMPT = ("prompt", "input", "context")
 _TRANSCRIPT = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")  # as in Anthropic's hh-rlhf
 
+Exchange = tuple[list[Message], list[Message]]
 
-def read_pair(fields: dict[str, Any], marks: Marks) -> tuple[list[Message], list[Message]]:
-    """The messages before the answer, and those of the answer. Answers within a prompt get weight 0."""
+
+def read_pair(fields: dict[str, Any], marks: Marks, compared: bool = False) -> Exchange:
+    """The messages before the answer, and those of the answer. Answers within a prompt get weight 0.
+
+    An answer that is `compared` with its rival may be empty, and starts where the two part.
+    """
     rival = decode_messages(fields.get("rejected", fields.get("chosen")))
     if is_messages(rival):  # then the row's other chats may be JSON text too
         fields = {name: decode_messages(value) for name, value in fields.items()}
@@ -27,9 +33,11 @@ def read_pair(fields: dict[str, Any], marks: Marks) -> tuple[list[Message], list
         # The completion is the whole chat, so it repeats any prompt.
         others = _answer(rival, marks, has_prompt=bool(prompt)) if rival else []
         last_question = max((n for n, m in enumerate(answer, 1) if m["role"] == "user"), default=0)
-        start = max(
-            last_question, min(max(_common(answer, prompt), _common(answer, others)), len(answer) - 1)
-        )
+        start = min(max(_common(answer, prompt), _common(answer, others)), len(answer) - 1)
+        if compared and _common(answer, others):
+            start += len(list(takewhile(lambda message: message["role"] not in ANSWER_ROLES, answer[start:])))
+        else:
+            start = max(start, last_question)
         said = set(map(_gist, answer[:start]))
         history, lost = ([m for m in chat if _gist(m) not in said] for chat in (history, prompt))
         if any(message["role"] not in ("system", "developer") for message in lost):
@@ -38,7 +46,7 @@ def read_pair(fields: dict[str, Any], marks: Marks) -> tuple[list[Message], list
                 "to do without the prompt, set `columns: {prompt: ''}` in the source"
             )
         prompt, answer = lost + answer[:start], answer[start:]
-    if not prompt or not answer:
+    if not (prompt and answer) and not (compared and (prompt or is_empty(fields["completion"]))):
         raise UserError(f"the {'completion' if prompt else 'prompt'} has no value; fill it in")
     if fields.get("reasoning"):
         reasoning = as_text(fields["reasoning"], "the reasoning")
@@ -47,6 +55,28 @@ def read_pair(fields: dict[str, Any], marks: Marks) -> tuple[list[Message], list
     if rival is not None:  # Only the answer was judged, whatever the marks on the turns before it say.
         return [m | {"weight": 0} if m["role"] in ANSWER_ROLES else m for m in history + prompt], answer
     return history + [{"weight": 0} | m if m["role"] in ANSWER_ROLES else m for m in prompt], answer
+
+
+def read_rivals(fields: dict[str, Any], chosen: Any, rejected: Any, marks: Marks) -> list[list[Message]]:
+    """A preference row's chat with its chosen answer, and with its rejected one."""
+    orders = (chosen, rejected), (rejected, chosen)
+    (first, better), (second, worse) = (
+        read_pair(fields | {"completion": answer, "rejected": rival}, marks, True) for answer, rival in orders
+    )
+    if not (first or second):
+        raise UserError("the prompt has no value; fill it in")
+    if first and second and better and worse and list(map(_gist, first)) != list(map(_gist, second)):
+        raise UserError("the chosen and the rejected answer follow different prompts; give them the same")
+    return [(first or second) + better, (second or first) + worse]
+
+
+def implied_prompt(fields: dict[str, Any], chosen: Any, rejected: Any) -> str:
+    """The whole words with which two plain texts start, in a row that has no prompt of its own."""
+    texts = [text for text in map(decode_messages, (chosen, rejected)) if isinstance(text, str)]
+    if len(texts) < 2 or any(map(fields.get, (*_PROMPT, "messages"))) or any(map(_TRANSCRIPT.match, texts)):
+        return ""
+    common = commonprefix(texts)  # noqa: RUF071
+    return common[: max(common.rfind(" "), common.rfind("\n") + 1)] or common
 
 
 def _is_exchange(turn: Any) -> bool:

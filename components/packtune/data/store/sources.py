@@ -19,6 +19,7 @@ from packtune.data.store.documents import Corpus, DocumentRows
 from packtune.data.store.megatron import MegatronPair
 from packtune.data.store.mock import MockCorpus
 from packtune.data.store.token_store import Summary, TokenStore, make_block, write_store
+from packtune.data.tokenize import tokenize_pairs
 from packtune.data.workers import usable_cores
 from packtune.errors import UserError
 
@@ -38,6 +39,8 @@ def open_source(
     if files and not corpora:
         return _tokenized(source, stages, described, cache)
 
+    if tokenize_pairs in map(stage_function, stages):
+        raise UserError(f"{source.path} holds documents, not preference rows. Name other data.")
     if own := [stage_name(stage) for stage in stages if stage_function(stage) not in SHIPPED]:
         raise UserError(
             f"The stage {own[0]} cannot run on {source.path}: Megatron and mock data are read in place. "

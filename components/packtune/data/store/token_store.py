@@ -6,8 +6,10 @@ A store is a folder of flat little-endian arrays and JSON:
     trained.bin    bool, one for each token
     samples.bin    int64, each sample's length
     rows.bin       int64, each kept row's number of samples
+    weights.bin    float32, one for each token of the weighted samples
+    weighted.bin   bool, one for each sample
     hashes.bin     uint64, the hash of each kept row's tokens
-    places.bin     int64 [rows, 4]: file number, line, number among the rows read, truncated
+    places.bin     int64 [rows, 5]: file number, line, number among the rows read, truncated, chosen
     dropped.jsonl  [file number, line, reason, cause] for each dropped row
     summary.json   the tally, the columns and message keys not read, and the hash of each file above
 """
@@ -18,6 +20,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,19 +33,21 @@ from packtune.data.store.describe import hash_value
 from packtune.errors import UserError
 
 CONTENT = ("tokens.bin", "trained.bin", "samples.bin", "rows.bin")  # all that training depends on
-PARTS = (*CONTENT, "hashes.bin", "places.bin", "dropped.jsonl")
+WEIGHTS = ("weights.bin", "weighted.bin")  # and these, if any row has a weight
+PARTS = (*CONTENT, *WEIGHTS, "hashes.bin", "places.bin", "dropped.jsonl")
 
 Summary = dict[str, Any]
 
 
 @dataclass
 class Tally:
-    """Counts of rows. `truncated`, `quoted`, `samples` and the tokens are those of the kept rows."""
+    """Counts of rows. All from `truncated` to `loss_tokens` are those of the kept rows."""
 
     kept: int = 0
     dropped: Counter[str] = field(default_factory=Counter)
     truncated: int = 0
     quoted: int = 0
+    weighted: int = 0
     samples: int = 0
     tokens: int = 0
     loss_tokens: int = 0
@@ -65,6 +70,7 @@ class Tally:
         self.kept += 1
         self.truncated += row.truncated
         self.quoted += row.quoted
+        self.weighted += any(map(_is_weighted, row.samples))
         self.samples += len(lengths)
         self.tokens += sum(lengths)
         self.loss_tokens += sum(int(np.count_nonzero(sample.trained[1:])) for sample in row.samples)
@@ -104,7 +110,7 @@ def make_block(rows: list[Row]) -> Block:
             dropped.append((*place, row.dropped, row.cause))
         else:
             kept.append(row)
-            places.append((*place, number, row.truncated))
+            places.append((*place, number, row.truncated, row.chosen))
     arrays = _flatten(kept) | {"places.bin": np.array(places, dtype="<i8")} if kept else {}
     return Block(list(files), tally, arrays, dropped)
 
@@ -146,13 +152,21 @@ def _flatten(rows: list[Row]) -> dict[str, NDArray[Any]]:
     lengths = np.array([len(sample.input_ids) for sample in samples], dtype="<i8")
     trained = np.concatenate([sample.trained for sample in samples]).astype(bool, copy=False)
     trained[lengths.cumsum() - lengths] = False
+    weighted = np.array(list(map(_is_weighted, samples)))
+    weights = [np.append(0, sample.trained[1:]) for sample in compress(samples, weighted)]
     return {
+        "weights.bin": np.concatenate([np.zeros(0), *weights], dtype="<f4"),
+        "weighted.bin": weighted,
         "tokens.bin": np.concatenate([sample.input_ids for sample in samples], dtype="<i4"),
         "trained.bin": trained,
         "samples.bin": lengths,
         "rows.bin": np.array([len(row.samples) for row in rows], dtype="<i8"),
         "hashes.bin": np.array([hash_row(ids for ids, _ in row.samples) for row in rows], dtype="<u8"),
     }
+
+
+def _is_weighted(sample: Sample) -> bool:
+    return sample.trained.dtype.kind == "f" and not np.isin(sample.trained, (0, 1)).all()
 
 
 def hash_row(samples: Iterable[NDArray[Any]]) -> int:
@@ -180,26 +194,42 @@ class TokenStore:
         self.tally = Tally(**{k: Counter(dict(v)) if isinstance(v, list) else v for k, v in counts})  # type: ignore[arg-type]
         self.unread: Sequence[str] = summary["unread"]
         self.max_token_id: int = summary["max_token_id"]
-        self.fingerprint = hash_value([summary["hashes"][name] for name in CONTENT])
+        self._hashes, self._weights = summary["hashes"], map_array(folder / "weights.bin", "<f4")
         self._tokens = map_array(folder / "tokens.bin", "<i4")
         self._trained = map_array(folder / "trained.bin", "?")
-        self._places = map_array(folder / "places.bin", "<i8").reshape(-1, 4)
+        self._places = map_array(folder / "places.bin", "<i8").reshape(-1, 5)
         lengths = map_array(folder / "samples.bin", "<i8")
         self._first_token = np.cumulative_sum(lengths, include_initial=True)
+        self._first_weight: NDArray[np.int64] | None = None
+        if self.tally.weighted:
+            weighted = map_array(folder / "weighted.bin", "?")
+            self._first_weight = np.cumulative_sum(lengths * weighted, include_initial=True)
         self._first_sample = np.cumulative_sum(map_array(folder / "rows.bin", "<i8"), include_initial=True)
         self.row_tokens = np.diff(self._first_token[self._first_sample])
         self.longest_sample = int(lengths.max(initial=0))
+
+    @property
+    def fingerprint(self) -> str:
+        return hash_value([self._hashes[name] for name in CONTENT + WEIGHTS * bool(self.tally.weighted)])
+
+    def forget_weights(self) -> None:
+        """Count every row once, as packtune 0.1 did, unless that would train what is not wanted."""
+        if self._weights.min(initial=0) >= 0:
+            self._first_weight, self.tally.weighted = None, 0
 
     def __len__(self) -> int:
         return self.tally.kept
 
     def __getitem__(self, row: int) -> Row:
-        file, line, _, truncated = self._places[row].tolist()
+        file, line, _, truncated, chosen = self._places[row].tolist()
         samples = []
         for sample in range(self._first_sample.item(row), self._first_sample.item(row + 1)):
             tokens = slice(self._first_token.item(sample), self._first_token.item(sample + 1))
-            samples.append(Sample(self._tokens[tokens], self._trained[tokens]))
-        return Row(Location(self.files[file], line), None, tuple(samples), bool(truncated))
+            trained, at = self._trained[tokens], self._first_weight
+            if at is not None and at[sample] < at[sample + 1]:
+                trained = self._weights[at[sample] : at[sample + 1]]
+            samples.append(Sample(self._tokens[tokens], trained))
+        return Row(Location(self.files[file], line), None, tuple(samples), bool(truncated), chosen=chosen)
 
     @cached_property
     def row_hashes(self) -> NDArray[np.uint64]:

@@ -1,6 +1,6 @@
 """An estimate of the most memory that a rank's training takes, from the model's architecture alone."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -30,6 +30,8 @@ class Footprint:
     bf16_weights: bool = False
     eight_bit: bool = False
     fused: bool = False
+    teacher: tuple[Architecture, LoraConfig] | None = None
+    keeps_probs: bool = False  # as a preference loss does, unless layers are checkpointed
 
     @property
     def layers(self) -> int:
@@ -42,7 +44,20 @@ class Footprint:
         # Backward holds gradients as large as one layer's activations, and those too if it recomputes them.
         working = max(each) * (2 if checkpoint_layers else 1)
         activations = inputs + sum(each[checkpoint_layers:]) + max(working, self._loss(tokens))
+        if self.keeps_probs and not (checkpoint_layers or self.lora):
+            activations += tokens * self.architecture.vocab_size * self.dtype.itemsize
+        if teacher := self._teacher:  # It runs first, one layer at a time, and leaves its last states.
+            layer = max(teacher._layer(layer, tokens) for layer in teacher.architecture.layers)
+            activations = max(activations + teacher._loss(tokens) / 2, layer + teacher._transient)
         return self.state + activations + self._transient
+
+    @cached_property
+    def _teacher(self) -> "Footprint | None":
+        if not self.teacher:
+            return None
+        return replace(
+            self, architecture=self.teacher[0], lora=self.teacher[1], reduce_once=False, teacher=None
+        )
 
     @cached_property
     def resident(self) -> float:
@@ -50,7 +65,8 @@ class Footprint:
         weight, parameters = 2 if self.bf16_weights else 4, self.architecture.parameters
         sharded = self._trained * (weight + 4 + (2 if self.eight_bit else 2 * weight))
         sharded += (parameters - self._quantized) * self.dtype.itemsize if self.lora else 0
-        return self._quantized * NF4_BYTES + sharded / (self.ranks // self.replicas)
+        teacher = self._teacher.resident if self._teacher else 0
+        return self._quantized * NF4_BYTES + sharded / (self.ranks // self.replicas) + teacher
 
     @cached_property
     def state(self) -> float:
@@ -60,7 +76,7 @@ class Footprint:
             entries = parameters - sum(matrix.size for matrix in self.architecture.matrices)
             tables = entries * (self.dtype.itemsize + (0 if self.lora else 4))
             whole += tables + (self.gathered - tables) * (1 if self.reduce_once else min(1, 2 / self.layers))
-        return self.resident + whole
+        return self.resident + whole + (self._teacher.state - self._teacher.resident if self._teacher else 0)
 
     @property
     def gathered(self) -> int:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from packtune.config.model import LoraConfig
+from packtune.config.model import LoraConfig, TeacherConfig
 from packtune.training.plan.footprint import Footprint
 
 # Each microbatch reads all weights and computes shared prefixes anew. Below the first size that costs more
@@ -86,10 +86,16 @@ def shortfall(
         "optimizer.state=8bit": {"eight_bit": True},
         "optimizer.state=8bit train.bf16_weights=true": {"eight_bit": True, "bf16_weights": True},
     }
+    own_lora = footprint.teacher or footprint.keeps_probs  # Their recipes take the lora keys themselves.
+    if footprint.teacher:
+        changes["teacher.quantize=nf4"] = {
+            "teacher": (footprint.teacher[0], TeacherConfig(quantize="nf4").frozen)
+        }
     if adaptable:  # A 4-bit base is whole on every rank, so on many ranks it takes more than a sharded one.
-        unquantized = "lora.quantize=null" if lora.quantize else "the recipe lora_sft"
+        adapters = f"lora.rank={lora.rank}" if own_lora else "lora_sft"
+        unquantized = "lora.quantize=null" if lora.quantize else "the recipe " * (not own_lora) + adapters
         changes[unquantized] = {"lora": replace(lora, quantize=None)}
-        changes["lora_sft with lora.quantize=nf4"] = {"lora": replace(lora, quantize="nf4")}
+        changes[f"{adapters} with lora.quantize=nf4"] = {"lora": replace(lora, quantize="nf4")}
     most = REMEDY_SHARE * memory
     remedies = [change for change, to in changes.items() if need(replace(footprint, **to), longest) <= most]
     lengths = [2**n for n in range(9, longest.bit_length()) if need(footprint, 2**n) <= most]

@@ -29,7 +29,7 @@ def shard(model: PackedModel, world: World) -> None:
         if group in form_groups().values():
             dist.all_to_all_single(torch.empty_like(values), values, group=group)
     # FSDP takes trained weights of one dtype, and no scalars. The few others stay whole on every rank.
-    usual = max((weight for weight in model.parameters() if weight.requires_grad), key=torch.numel).dtype
+    usual = max(model.parameters(), key=lambda weight: weight.numel() * weight.requires_grad).dtype
     whole = {w for w in model.parameters() if w.ndim == 0 or (w.requires_grad and w.dtype != usual)}
     policy = MixedPrecisionPolicy(reduce_dtype=torch.float32, cast_forward_inputs=False)
     mesh = mesh if world.replicas > 1 else mesh["shard"]
@@ -38,7 +38,7 @@ def shard(model: PackedModel, world: World) -> None:
         # The loss is already divided by the count of all ranks, so gradients are summed.
         sharded.set_gradient_divide_factor(1.0)
         sharded.set_force_sum_reduction_for_comms(True)
-    for method in ("log_probs", "logits", "unpacked_logits"):
+    for method in ("log_probs", "divergence", "teach", "logits", "unpacked_logits"):
         register_fsdp_forward_method(model, method)
 
 

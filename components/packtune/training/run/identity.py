@@ -19,7 +19,7 @@ FREE_TO_CHANGE = re.compile(
     r"|train\.(steps|epochs|compile|fused|attention|memory_gb|deterministic|activation_checkpointing|eval_every)"
 )
 # A resume compares what these lead to instead, so that files may move.
-PATHS = ("model.path", "tokenizer.path", "tokenizer.chat_template", "data.train", "data.eval")
+PATHS = ("model.path", "tokenizer.path", "tokenizer.chat_template", "data.train", "data.eval", "teacher.path")
 MODEL_CONFIG = "the model's config.json"
 
 
@@ -60,7 +60,11 @@ def identify(setup: Setup, recipe: str) -> dict[str, Any]:
     order = next(data.order_in_blocks(0))
     # A small change of weights may not show in the first block of a large dataset's order.
     weights = repr(data.weights).encode() if len(order) < len(data) else b""
-    return compared_settings(setup.cfg) | {
+    settings = compared_settings(setup.cfg)
+    if setup.teacher:
+        config = json.dumps(deciding_model_config(setup.teacher.architecture.config), sort_keys=True)
+        settings["the teacher's config.json"] = _digest(config.encode())
+    return settings | {
         MODEL_CONFIG: deciding_model_config(setup.architecture.config),
         "the recipe": Path(recipe).stem,
         "the tokenizer or its chat template": setup.tokenizer.fingerprint,

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from packtune.config import Config
+from packtune.config import Config, DistillConfig
 from packtune.config.model import LoraConfig
 from packtune.config.model_file import read_config
 from packtune.errors import UserError
@@ -108,4 +108,7 @@ def _compare(saved: RunState, new: RunState, cfg: Config) -> tuple[RunState, str
         if saved.step == 0 or new.adapter or has_weights(cfg.model.path):
             digest, stamps = base_digest(cfg.model.path, saved)
         new = replace(new, identity=new.identity | {BASE_WEIGHTS: digest}, base_stamps=stamps)
+    if isinstance(cfg, DistillConfig):
+        digest, _ = base_digest(cfg.teacher.path, RunState())
+        new = replace(new, identity=new.identity | {"the teacher's weights (teacher.path)": digest})
     return new, identity.differences(saved.identity, new.identity, cfg)

@@ -1,0 +1,133 @@
+"""DPO's reference: what the model thought of each pair before its first step. It needs no second model."""
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from importlib.metadata import version
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from packtune.data import Row
+from packtune.data.files.find import find_files
+from packtune.data.store.cache import Cache
+from packtune.data.store.describe import hash_value
+from packtune.data.store.token_store import hash_row
+from packtune.model import PackedModel
+from packtune.model.lora import init_adapters
+from packtune.model.weights import load_weights
+from packtune.objectives.preference import Reference, score_answers
+from packtune.packing import StepRows, pack_step
+from packtune.packing.steps import Batch
+from packtune.training.evaluation import evaluation_rows
+from packtune.training.run.base_digest import BASE_WEIGHTS
+from packtune.training.run.checkpoint import load_saved_weights
+from packtune.training.run.folder import Run
+from packtune.training.run.identity import MODEL_CONFIG
+
+ROWS_IN_ENTRY = 4096  # of the cache, which is the most that a stop in the middle loses
+DECIDING = (BASE_WEIGHTS, MODEL_CONFIG, "lora.quantize", "train.float8", "train.bf16_weights")
+
+Scores = dict[int, list[float]]  # by a row's key, the log-probabilities of its two answers
+
+
+def score_reference(run: Run, model: PackedModel) -> Reference:
+    """Score the rows that `run` trains or evaluates on, or find their scores in the data's cache.
+
+    Call it before the first update. Rows are packed as they will be in training, so that they round alike.
+    """
+    world, identity, scores = run.world, run.state.identity, Scores()
+    path = run.cfg.data.train_sources()[0].path
+    cache = Cache(path, find_files(path), run.cfg.data.cache_dir)
+    scorer = [
+        *map(identity.get, DECIDING),
+        run.architecture.vocab_size,
+        str(run.plan.dtype),
+        version("transformers"),
+    ]
+    bar = tqdm(desc="Scoring with the reference", unit=" pairs", delay=1, disable=not world.is_main)
+    scored = 0
+    with bar, ExitStack() as stack:
+        for keys, batches in _new_rows(run):
+            description = {"reference": scorer, "rows": hash_value(keys)}
+            entry = cache.find(description) if identity else None  # `verify` has no identity.
+            if all(world.gather(bool(entry))) and entry:
+                scores.update(zip(keys, np.load(entry[0] / "scores.npy").tolist(), strict=True))
+                continue
+            if run.checkpoint and not scored:
+                stack.enter_context(_at_its_start(run, model, run.checkpoint))
+            own = Scores()
+            for batch in batches:
+                own |= _score(run, model, batch)
+                bar.update(len(batch.rows))
+            model.reshard_all()
+            for each in world.gather(own):
+                scores |= each
+            scored += len(keys)
+            if identity:
+                cache.get(description, partial(_write, [scores[key] for key in keys]))
+    if identity:
+        world.say(f"The reference scored {scored:,} pairs, and {len(scores) - scored:,} were in the cache.")
+    return lambda row: scores[_key(row)]
+
+
+def _key(row: Row) -> int:
+    return hash_row([*(x for ids, trained in row.samples for x in (ids, trained != 0)), np.array(row.chosen)])
+
+
+def _new_rows(run: Run) -> Iterator[tuple[list[int], list[Batch]]]:
+    """The run's steps without the rows that came before, in groups, with each group's keys."""
+    data, seen, epochs = run.data, set[int](), 1
+    if data.weights:  # A blend may take several epochs to draw all of a source.
+        draws = np.array(data.weights) / sum(data.weights) * len(data)
+        epochs += math.ceil(max(list(map(len, data.sources)) / draws))
+    steps: Iterable[Batch]
+    for steps in (
+        islice(StepRows(data, run.cfg.batch, epochs=epochs), run.state.steps),
+        evaluation_rows(run) or (),
+    ):
+        keys: list[int] = []
+        batches: list[Batch] = []
+        for batch in steps:
+            if new := {key: row for row in batch.rows if (key := _key(row)) not in seen}:
+                seen.update(new)
+                keys += new
+                batches.append(Batch(list(new.values())))
+            if len(keys) >= ROWS_IN_ENTRY:
+                yield keys, batches
+                keys, batches = [], []
+        if keys:
+            yield keys, batches
+
+
+@torch.no_grad()
+def _score(run: Run, model: PackedModel, batch: Batch) -> Scores:
+    """This rank's share of a step."""
+    world, plan = run.world, run.plan
+    packs = pack_step(batch, plan.batch, plan.cost, world.rank, world.size, whole=True).packs
+    log_probs = torch.cat([score_answers(model, pack.to(world.device))[0] for pack in packs])
+    return dict(
+        zip((_key(row) for pack in packs for row in pack.whole_rows), log_probs.tolist(), strict=True)
+    )
+
+
+@contextmanager
+def _at_its_start(run: Run, model: PackedModel, checkpoint: Path) -> Iterator[None]:
+    """Give a resumed model the base's weights, or adapters that add nothing, for a while."""
+    if run.lora:
+        init_adapters(model, run.cfg.train.seed)
+    else:
+        load_weights(model, run.cfg.model.path)
+    run.world.barrier()  # Loading may take longer than a collective waits.
+    yield
+    load_saved_weights(checkpoint, model.trained_state())
+
+
+def _write(scores: list[list[float]], folder: Path) -> dict[str, Any]:
+    np.save(folder / "scores.npy", scores)
+    return {}

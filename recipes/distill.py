@@ -1,0 +1,88 @@
+"""Distil a teacher's next-token probabilities into a model. Copy this file and make it yours."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import cast
+
+from torchdata.nodes import BaseNode, Mapper
+
+from packtune import training
+from packtune.commands import run_recipe
+from packtune.config import Config, DistillConfig
+from packtune.data import Stage, Tokenizer, filter_empty_labels, limit_length, tokenize
+from packtune.model import PackedModel
+from packtune.objectives import Objective, Stats, distillation
+from packtune.packing import Step, StepRows, pack_step
+
+
+def stages(cfg: Config, tokenizer: Tokenizer) -> list[Stage]:
+    """Rows go through these once, into a cache. A row that one of them drops is counted."""
+    return [
+        partial(tokenize, tokenizer=tokenizer, train_on=cfg.data.train_on),
+        partial(limit_length, max_length=cfg.data.max_length, truncate=cfg.data.truncate),
+        filter_empty_labels,
+    ]
+
+
+def make_objective(run: training.Run, model: PackedModel) -> Objective:
+    """A sum over a pack, which the loop divides by the trained tokens of the whole step."""
+    return distillation(cast(DistillConfig, run.cfg).distill, training.build_teacher(run))
+
+
+def main(cfg: DistillConfig) -> None:
+    # Checks the model and the data, finds any checkpoint to resume, and exports the model at the end.
+    with training.open_run(cfg, stages, __file__) as run:
+        if run.steps_left:
+            train(run)
+
+
+def train(run: training.Run) -> None:
+    cfg, world, plan = run.cfg, run.world, run.plan
+    model = training.build_model(run)  # transformers' model, with varlen attention, sharded and loaded
+    objective = make_objective(run, model)
+    optimizer = training.build_optimizer(model, cfg.optimizer, cfg.train.compile)
+    training.boost_new_tokens(optimizer, model, run)
+
+    # Every rank schedules the whole step alike, then packs its own share and makes its position ids.
+    packer = partial(pack_step, cfg=plan.batch, cost=plan.cost, rank=world.rank, ranks=world.size)
+
+    def stream(rows: StepRows) -> BaseNode[Step]:
+        return training.prefetch(Mapper(rows, packer), world)
+
+    def forward_backward(step: Step) -> Iterator[Stats]:
+        for pack in training.microbatches(model, step.packs, world, plan.reduce_once):
+            loss, stats = objective(model, pack)
+            (loss / objective.count(step)).backward()
+            yield {"loss": loss, **stats}
+
+    metrics: dict[str, float | None] = {}
+    held_out = training.evaluation_rows(run)
+    if held_out and run.state.step == 0:
+        scores = training.evaluate(model, objective, stream(held_out), world)
+        metrics["initial_eval_loss"] = scores["eval_loss"]
+
+    loader = stream(StepRows(run.data, cfg.batch, run.state.cursor))
+    meter, backoff = training.Meter(model, world), training.Backoff(model, packer, world, run.replan)
+    checkpointer = training.Checkpointer(run, model, optimizer, meter)
+    with checkpointer, training.open_log(cfg, run.folder, run.state, world) as log:
+        for state, step in checkpointer.count(meter.timed(loader)):
+            count = objective.count(step)
+            step, sums = backoff.run(forward_backward, step)  # again in smaller packs, if memory runs out
+            outcome = training.reduce_step(sums, count, optimizer, checkpointer.requests(), world)
+            training.require_finite(outcome, state.step, step.locations)
+
+            training.clip_gradients(optimizer, outcome.grad_norm, cfg.optimizer.max_grad_norm)
+            lr = training.set_learning_rate(optimizer, cfg.optimizer, state.step, state.steps)
+            optimizer.step()
+            optimizer.zero_grad()
+
+            metrics |= meter.read(step, state)
+            if held_out and state.is_due(cfg.train.eval_every):
+                metrics |= training.evaluate(model, objective, stream(held_out), world)
+            log(step=state.step, **outcome.metrics, grad_norm=outcome.grad_norm, lr=lr, **metrics)
+            metrics.clear()
+            checkpointer.save_if_due(outcome)
+
+
+if __name__ == "__main__":
+    run_recipe(main, DistillConfig)
