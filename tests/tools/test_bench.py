@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from hybrids import write_hybrid
-from tiny import write_chats, write_tokenizer
+from tiny import write_chats, write_model, write_pairs, write_tokenizer
 
 BENCH = Path(__file__).parents[2] / "tools" / "bench"
 
@@ -44,6 +44,24 @@ def test_a_packed_hybrid_follows_the_curve_of_transformers_on_padded_rows(tmp_pa
     )
     steps = [tuple(map(float, found)) for found in re.findall(r"loss (\S+)  grad_norm (\S+)", output)]
     assert len(steps) == 20
+    for step, expected in zip(steps[::2], steps[1::2], strict=True):
+        assert step == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("recipe", ["dpo", "distill"])
+def test_the_races_after_fine_tuning_compare_the_same_training(tiny_model, tmp_path, recipe):
+    data, teacher = write_pairs(tmp_path / "pairs.jsonl", 400), []
+    if recipe == "distill":
+        data, teacher = write_chats(tmp_path / "chats.jsonl", 400), ["--teacher", tmp_path / "teacher"]
+        write_tokenizer(write_model(teacher[1], hidden_size=64))
+    output = bench(
+        "post_train.py",
+        *(data, *teacher, "--model", tiny_model, "--rows", 4, "--lr", 3e-3, "--warmup", 1, "--steps", 2),
+        *("--contestants", "packtune train.precision=fp32", "trl --weights=float32 --precision=fp32"),
+    )
+    steps = [tuple(map(float, found)) for found in re.findall(r"loss (\S+)  grad_norm (\S+)", output)]
+    assert len(steps) == 6
     for step, expected in zip(steps[::2], steps[1::2], strict=True):
         assert step == pytest.approx(expected, rel=1e-3)
 
