@@ -160,6 +160,15 @@ def test_a_backend_that_fails_says_why_unless_it_is_only_not_installed(monkeypat
     assert "without flash-attn 4 for heads of 16: its results are" in said("auto")
 
 
+def test_a_check_in_inference_mode_may_keep_the_bounds_for_backward():
+    def keeping_bounds(q, k, v, documents, scoring):
+        zeros = q.sum() * documents.cu_seqlens_q[:1]
+        return KERNELS["per-document"](q, k, v, documents, scoring) + zeros
+
+    with torch.inference_mode():
+        assert attention_fault(keeping_bounds, CPU, torch.bfloat16, 16) is None
+
+
 def test_running_out_of_memory_does_not_count_against_a_backend():
     with pytest.raises(torch.OutOfMemoryError):
         attention_fault(Mock(side_effect=torch.OutOfMemoryError), CPU, torch.bfloat16, 16)

@@ -53,6 +53,7 @@ def _first_that_works(mode: tuple[str, bool], *problem: Any) -> str:
     return FALLBACK
 
 
+@torch.inference_mode(False)  # Flash kernels save cu_seqlens for backward.
 def attention_fault(
     kernel: Kernel, device: Device, dtype: torch.dtype, size: int, softcap: bool = False, sinks: bool = False
 ) -> str | None:
