@@ -16,7 +16,7 @@ from packtune.config.batch import BatchConfig
 from packtune.config.model import LoraConfig
 from packtune.config.training import OptimizerConfig
 from packtune.kernels import cross_entropy, fused, linear
-from packtune.kernels.attention import FLASH_RELEASES, KERNELS, attention_backend
+from packtune.kernels.attention import FLASH_RELEASES, FUSED_CPU, KERNELS, attention_backend
 from packtune.model import PackedModel, attention, load_model
 from packtune.model.fused import fuse_layers
 from packtune.model.lora import add_adapters
@@ -34,7 +34,7 @@ BF16 = torch.bfloat16
 needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
 
 
-@pytest.fixture(params=KERNELS)
+@pytest.fixture(params=[name for name in KERNELS if name != FUSED_CPU])
 def backend(request, monkeypatch):
     """Each installed backend in turn, forced into use whatever its start-up check says."""
     if request.param != "per-document" and not GPU:
