@@ -91,3 +91,24 @@ def test_the_gpu_benchmark_starts_with_tests_and_the_comparison_at_half_a_billio
     assert re.findall(r"\w[\w. -]*\w|\w", output) == [
         *("100", "first tests", "pytest", "0.5B-short", "packtune", "0.5B-short", "a", "experts", "packtune")
     ]
+
+
+PEER_COMMAND = """
+import os, pathlib, sys, gpu, peer, torch, train
+train.DTYPE, torch.cuda.is_available = torch.float32, lambda: True
+gpu.prepare = lambda *_: ([], [1000])
+
+def start(name, command, folder):
+    sys.argv = command[1:]
+    given = peer.parse_arguments()
+    sys.exit(print(os.environ["CUDA_VISIBLE_DEVICES"], given.precision, given.weights))
+
+gpu.start = start
+gpu.contest("0.5B-short", "trl --weights=float32", gpu.parse_arguments(), pathlib.Path(), 0)
+"""
+
+
+def test_on_gpus_a_peer_gets_one_and_bf16_whatever_the_cpu_has_but_keeps_its_own_flags(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3")
+    output = subprocess.check_output([sys.executable, "-c", PEER_COMMAND], cwd=BENCH, text=True)
+    assert output.split() == ["2", "bf16", "float32"]

@@ -26,6 +26,8 @@ from typing import Any, NamedTuple
 ROOT = Path(__file__).resolve().parents[2]
 sys.path.insert(0, str(ROOT / "components"))  # packtune need not be installed
 os.environ["HF_HUB_OFFLINE"] = "1"
+# One GPU for all. A peer would spread over every one that it sees, and take more rows in a step.
+os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
 
 import numpy as np  # noqa: E402
 import torch  # noqa: E402
@@ -39,6 +41,7 @@ SETS = ("gsm8k_train.jsonl", "oasst_chats.jsonl")
 PEER_PASS_TOKENS = {"0.5B": 24_000, "1.5B": 16_000, "experts": 16_000}  # at most, on average
 COMPILED = "packtune train.compile=true"
 ONE_BY_ONE = "trl --rows-per-pass=1"  # A check of the loss, where the peers have no kernel for joined rows.
+PEER_BF16 = "--precision=bf16 --weights=bfloat16"  # `command` would go by what the CPU has.
 TESTS = {"first tests": "not (compile or estimate)", "other tests": "compile or estimate"}  # pytest's -k
 FIRST_SECONDS, LATER_SECONDS = 100, 240  # the most for each of the first three jobs, and for any other
 COLUMNS = (
@@ -141,14 +144,16 @@ def contest(name: str, trainer: str, args: argparse.Namespace, scratch: Path, de
     options = f"train.steps=1000000 {case.settings}"
     if trainer == "packtune" and (args.tiny or LONG not in options):  # as a short run is by default
         options = options.replace(LONG, "") + " train.compile=false"
+    program, _, own = trainer.partition(" ")
     if not trainer.startswith("packtune"):
+        own = f"{PEER_BF16} {own}" if torch.cuda.is_available() else own
         fitting = PEER_PASS_TOKENS.get(case.shape, 4000) * case.rows / mean(tokens)
         rows = min(case.rows, 2 ** max(0, int(np.log2(fitting))))
         options = "" if "--rows-per-pass" in trainer else f"--rows-per-pass={rows}"
     places = {"model": scratch / case.shape, "peer_data": scratch / "peer.jsonl"}
     given = argparse.Namespace(**vars(args), **places, rows=case.rows, lora=case.lora, lr=2e-5)
     folder = scratch / "run"
-    run = start(trainer, command(f"{trainer} {options}", folder, settings, given), folder)
+    run = start(trainer, command(f"{program} {own} {options}", folder, settings, given), folder)
     try:
         os.killpg(run.process.pid, signal.SIGCONT)
         while len(run.metrics()) < len(tokens) and run.process.poll() is None and time.monotonic() < deadline:
