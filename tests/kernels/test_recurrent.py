@@ -101,6 +101,17 @@ def test_the_numba_scan_and_its_gradients_are_those_of_a_loop(delta, samples, gr
         assert_scans_as_a_loop(scan, documents, delta, groups=groups, speed=speed, sizes=sizes)
 
 
+@RULES
+@pytest.mark.parametrize("sizes", [(5, 3), (32, 32)])
+def test_a_decay_that_forgets_everything_gets_no_gradient(delta, sizes):
+    """A_log's gradient is this one times the log-decay, which would magnify any rounding noise."""
+    inputs = scan_inputs(70, speed=1000, sizes=sizes)
+    log_decay = inputs[3].requires_grad_()
+    scan(inputs, pack(random_samples([70])).documents, delta).square().sum().backward()
+    assert log_decay.grad[log_decay > -10].any()
+    assert log_decay.grad[log_decay < -100].abs().median() < 1e-10
+
+
 @NUMBA
 @RULES
 @pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx512_bf16"), reason="needs AVX512-BF16")

@@ -3,7 +3,8 @@
     python tools/bench/train.py short --data FOLDER
 
 Each contestant is a real training run in a process of its own. They take one step each in turn while the
-others are suspended, so that a machine whose speed drifts treats all alike. Linux only.
+others are suspended, so that a machine whose speed drifts treats all alike. It is for Linux and a CPU;
+gpu.py is for GPUs.
 """
 
 import argparse

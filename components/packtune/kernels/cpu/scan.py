@@ -157,7 +157,8 @@ def _backward(task: Task, *arrays: Array) -> None:
             changes -= column_dots(own_queries_grad, queries_down)
             running = row_dots(state, state_grad).sum()
             for i in range(len(rows)):
-                decay_grad[rows[i] + head] = running
+                row = rows[i] + head  # Where all is forgotten, `running` is only rounding noise.
+                decay_grad[row] = 0 if log_decay[row] < FORGOTTEN else running
                 running += changes[i]
 
         queries_grad, keys_grad = transposed(queries_grad), transposed(keys_grad)

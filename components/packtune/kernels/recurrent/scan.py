@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from packtune.kernels.check import fault, going_on_without, random_inputs
+from packtune.kernels.check import SWITCHES, fault, going_on_without, random_inputs
 from packtune.kernels.cpu import LANES, has_numba
 from packtune.kernels.recurrent.chunked import chunk_shape, chunked_scan
 from packtune.kernels.recurrent.layout import NONE, make_schedule
@@ -36,7 +36,7 @@ def scan(inputs: Sequence[Tensor], documents: Documents, delta: bool) -> Tensor:
         rounds = v.dtype == torch.bfloat16 and torch.cpu.get_capabilities().get("avx512_bf16")
         fused = (wide or rounds) and not any(size % LANES for size in sizes) and has_numba()
         return _scan(inputs, documents, delta, _numba if fused else _torch)
-    fused = not wide and fla_works(v.device, v.dtype, *sizes, delta)
+    fused = not wide and SWITCHES.fused and fla_works(v.device, v.dtype, *sizes, delta)
     return _scan(inputs, documents, delta, _fla if fused else _torch)
 
 

@@ -64,6 +64,7 @@ def _set_switches(setup: Setup) -> None:
     train = setup.cfg.train
     SWITCHES.attention, SWITCHES.fused = train.attention, train.fused
     torch.set_float32_matmul_precision("highest")  # fp32 means fp32, not TF32.
+    torch.backends.cudnn.allow_tf32 = False
     if train.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
