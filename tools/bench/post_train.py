@@ -15,7 +15,7 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
-from train import Run, command, race, start, write_peer_rows
+from train import ROW_BY_ROW, Run, command, race, start, write_peer_rows
 from workloads import SMOL, write_workload
 
 from packtune.commands.entry import friendly_errors
@@ -25,7 +25,6 @@ from packtune.data import filter_pairs, load_data, load_tokenizer, tokenize_pair
 from packtune.packing import StepRows
 
 TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
-PEERS = ["trl --attention=eager --compile", "unsloth --attention=eager --pad-to=32"]
 # Runs packtune, and prints the seconds that the reference took for each step.
 WITH_A_CLOCK = """
 import time
@@ -105,7 +104,7 @@ def main(args: argparse.Namespace, scratch: Path) -> None:
         file, write = write_pairs(args.workload, args.data, scratch), write_peer_pairs
     settings = [f"model.path={args.model}", f"data.train={file.resolve()}", f"batch.size={args.rows}"]
     valid_tokens = write([*settings, f"data.cache_dir={scratch}"], args.warmup + args.steps, args.peer_data)
-    installed = [name for name in PEERS if args.unsloth_python or "unsloth" not in name]
+    installed = [name for name in ROW_BY_ROW if args.unsloth_python or "unsloth" not in name]
     with ExitStack() as stack:
         runs: list[Run] = []
         # A run of these few steps would not compile by itself, as one of a whole epoch does.
