@@ -49,7 +49,7 @@ def check_fit(setup: Setup) -> None:
     train, device, memory = setup.cfg.train, setup.world.device, _memory(setup)
     footprint = _footprint(setup, compiled=train.compile is not False and has_compiler(device))
     checkpointing, adaptable = train.activation_checkpointing is not False, setup.cfg.model.init != "random"
-    longest, splits = setup.data.longest_sample, setup.cfg.batch.packing
+    longest, splits = setup.longest_piece()
     if message := shortfall(footprint, memory, longest, splits, checkpointing, adaptable):
         if not footprint.on_gpu or footprint.resident > memory:
             raise UserError(f"{message}\nThis is an estimate. To try anyway, raise train.memory_gb.")
@@ -86,7 +86,8 @@ def _choose(setup: Setup, steps_left: int) -> Plan:
     cfg, data, world, layers = setup.cfg, setup.data, setup.world, setup.architecture.layers
     step_tokens = cfg.batch.tokens or data.row_tokens.mean() * min(cfg.batch.size or 1, len(data))
     rank_tokens, memory = math.ceil(step_tokens / world.size), _memory(setup)
-    longest = math.ceil(data.longest_sample / (world.size if cfg.batch.packing else 1))
+    piece, splits = setup.longest_piece()
+    longest = math.ceil(piece / (world.size if splits else 1))
     checkpointing, on_gpu = cfg.train.activation_checkpointing, world.device.type == "cuda"
     cost = scheduling_cost(setup.architecture, setup.longest_sample)
 
@@ -150,8 +151,8 @@ def _footprint(setup: Setup, compiled: bool) -> Footprint:
     on_gpu, flash = world.device.type == "cuda", _backends(setup, dtype) != [FALLBACK]
     sharding = world.size, world.replicas, bool(cfg.parallel.reduce_once)
     state = setup.lora, cfg.train.bf16_weights, cfg.optimizer.state == "8bit"
-    is_fused = fused.usable(world.device)
-    return Footprint(setup.architecture, dtype, on_gpu, flash, compiled, *sharding, *state, is_fused)
+    extras = fused.usable(world.device), setup.teacher, setup.has_pairs
+    return Footprint(setup.architecture, dtype, on_gpu, flash, compiled, *sharding, *state, *extras)
 
 
 def _describe(plan: Plan, setup: Setup) -> list[str]:
