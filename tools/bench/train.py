@@ -44,7 +44,7 @@ DTYPE = compute_dtype("auto", torch.device("cpu"))  # in which all compute, unle
 # The quickest settings found for each peer on the CPU in docs/performance.md. peer.py explains the flags.
 ROW_BY_ROW = ["trl --attention=eager --compile-layers", "unsloth --attention=eager --pad-to=32"]
 BEST_SETTINGS = {
-    "short": [f"{peer} --rows-per-pass=2" for peer in ROW_BY_ROW],
+    "short": [f"{peer} --rows-per-pass=2" for peer in ROW_BY_ROW],  # Four rows are as quick.
     "chat": ["trl --attention=eager --compile-layers", "unsloth --pad-to=32"],
     "long": ["trl --compile-layers", "unsloth"],  # Eager attention would not fit in memory.
 }
