@@ -6,7 +6,6 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, fields, is_dataclass
-from difflib import SequenceMatcher
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
 
@@ -15,6 +14,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from packtune.config import Config, ConfigWithLora, PretrainConfig
 from packtune.config.data import source_class
+from packtune.config.other_names import advice
 from packtune.config.text import MOST_LEVELS, TOO_DEEP, dump_yaml, parse_override, read_yaml
 from packtune.errors import UserError
 from packtune.shipped import did_you_mean, find_file, shipped_data, user_path
@@ -39,15 +39,6 @@ OWN_KEYS = {
     "distill": "distill",
     "recipe": "pretrain",
     "lora": "lora_sft",
-}
-# Other trainers' names, for which the key that is spelt most alike would be a wrong guess.
-OTHER_NAMES = {
-    "learning_rate": "optimizer.lr",
-    ".*batch_size|.*accumulation.*": "batch.size",
-    "datasets?": "data.train",
-    "save_steps": "checkpoint.every",
-    "eval_steps": "train.eval_every",
-    "bf16|fp16|.*dtype": "train.precision",
 }
 TYPE_NAMES = {
     int: "a whole number",
@@ -132,7 +123,7 @@ def flatten(settings: Iterable[Setting], types: dict[str, Any], origin: str) -> 
         elif (recipe := OWN_KEYS.get(first_word(key))) and first_word(key) not in map(first_word, types):
             raise UserError(f"{origin}{key} is not a setting of this recipe. Run {recipe}, or remove it.")
         elif not section:
-            raise UserError(f"{origin}{key} is not a setting. Did you mean {nearest_key(str(key), types)}?")
+            raise UserError(f"{origin}{key} is not a setting. {advice(str(key), types)}")
         elif isinstance(value, dict):
             yield from flatten(((f"{key}.{name}", inner) for name, inner in value.items()), types, origin)
         elif value is not None:
@@ -142,19 +133,6 @@ def flatten(settings: Iterable[Setting], types: dict[str, Any], origin: str) -> 
 def parent_key(key: str, types: dict[str, Any]) -> str:
     """The setting that a key such as `data.train.0.weight` reaches into."""
     return next((known for known in types if key.startswith((f"{known}.", f"{known}["))), key)
-
-
-def nearest_key(key: str, types: dict[str, Any]) -> str:
-    """The key spelt most alike. The last part counts most, since a key is often put in the wrong section."""
-
-    def likeness(known: str) -> float:
-        last_parts = SequenceMatcher(None, name, known.rpartition(".")[2]).ratio()
-        return 2 * last_parts**2 + SequenceMatcher(None, key, known).ratio()
-
-    key = key.lower()[:100]  # Comparing long text is slow.
-    name = key.rpartition(".")[2]
-    meant = [known for other, known in OTHER_NAMES.items() if known in types and re.fullmatch(other, name)]
-    return max(meant or types, key=likeness)
 
 
 def apply_layer(cfg: DictConfig, types: dict[str, Any], layer: list[Setting]) -> None:
