@@ -79,6 +79,8 @@ LAYOUTS = {
     "LLaMA-Factory, older": ALPACA | {"output": ["1", "0"]},
     "OpenAI": {"input": {"messages": BEFORE}, "preferred_output": [YES], "non_preferred_output": [NO]},
     "hh-rlhf": {"chosen": TRANSCRIPT + "1", "rejected": TRANSCRIPT + "0"},
+    "hh-rlhf, with its question": {"prompt": "No", "chosen": TRANSCRIPT + "1", "rejected": TRANSCRIPT + "0"},
+    "JSON text": {"prompt": json.dumps(BEFORE), "chosen": json.dumps([YES]), "rejected": "0"},
     "ms-swift": {"messages": WHOLE["chosen"], "rejected_response": "0"},
     "numbers": {"prompt": BEFORE, "chosen": 1, "rejected": 0},
 }
@@ -88,7 +90,7 @@ LAYOUTS = {
 def test_every_layout_gives_the_samples_that_fine_tuning_gives_each_answer(read, layout):
     context = [BEFORE[0], BEFORE[1] | {"weight": 0}, BEFORE[2]]
     alone = read(*({"messages": [*context, answer]} for answer in (YES, NO)), pairs=False)
-    for suffix in ("jsonl", "csv") if layout in ("TRL", "TRL, implied", "hh-rlhf") else ("jsonl",):
+    for suffix in ("jsonl", "csv") if layout in ("TRL", "TRL, implied", "hh-rlhf", "OpenAI") else ("jsonl",):
         store = read(LAYOUTS[layout], suffix=suffix)
         assert not dropped(store) and not store.unread
         np.testing.assert_equal(store[0].answers, (alone[0].samples, alone[1].samples))
@@ -125,6 +127,36 @@ def test_tools_are_in_both_prompts_and_a_call_is_an_answer(read):
     assert '"add"' in called and said == "0"
 
 
+CALL = say("assistant", "", tool_calls=[{"function": {"name": "add", "arguments": {}}}])
+
+
+@pytest.mark.parametrize(
+    "before",
+    [[BEFORE[0], CALL, say("tool", "4")], [say("assistant", "Hello"), BEFORE[0]]],
+    ids=["after a tool's result", "after a greeting"],
+)
+def test_a_prompt_that_whole_chats_repeat_stands_once_and_is_not_trained(read, before):
+    chosen, rejected = [*before, YES], [*before, NO]
+    whole, swift = {"chosen": chosen, "rejected": rejected}, {"messages": chosen, "rejected_response": "0"}
+    rows = [{"prompt": before, "chosen": [YES], "rejected": [NO]}, whole, swift]
+    rows += [whole | {"prompt": before}, whole | {"prompt": "2+2?"}]
+    rows += [
+        whole | {"prompt": "2+2?", "messages": chosen},
+        {"messages": chosen, "rejected_messages": rejected},
+    ]
+    store = read(*rows, template="chatml")
+    assert not dropped(store) and read.trained(store[0].samples) == ["1", "0"]
+    for row in range(1, len(rows)):
+        np.testing.assert_equal(store[row].answers, store[0].answers)
+
+
+def test_a_chat_column_that_is_the_chosen_chat_does_not_decide_where_the_two_part(read):
+    chosen, rejected = [*BEFORE, YES], [BEFORE[0], say("assistant", "6"), BEFORE[2], NO]
+    whole = {"prompt": "2+2?", "chosen": chosen, "rejected": rejected}
+    store = read(whole | {"messages": chosen}, {"messages": chosen, "rejected_messages": rejected})
+    assert [read.trained(store[row].samples) for row in range(2)] == [["5", "1", "6", "0"]] * 2
+
+
 def test_a_row_with_an_unusable_answer_is_dropped_whole_and_counted(read):
     good, long = {"prompt": "a", "chosen": "cat", "rejected": "dog"}, "the cat " * 40
     rows = [
@@ -138,7 +170,12 @@ def test_a_row_with_an_unusable_answer_is_dropped_whole_and_counted(read):
         (good | {"weight": 0}, "unwanted", "weight"),
         (WHOLE | {"rejected": [say("user", "3+3?"), NO]}, "invalid", "different prompts"),
         ({"chosen": "cat", "rejected": "dog"}, "invalid", "prompt has no value"),
+        ({"prompt": None, "chosen": "the cat", "rejected": "the dog"}, "invalid", "prompt has no value"),
+        ({"text": "Who?", "chosen": "the cat", "rejected": "the dog"}, "invalid", "prompt has no value"),
         (good | {"chosen": [YES | {"weight": 2}]}, "invalid", "differ in weight"),
+        (good | {"reasoning": "The first is better."}, "invalid", "either answer's"),
+        ({key: str(chat) for key, chat in WHOLE.items()}, "invalid", "as Python prints"),
+        (good | {"prompt": str(BEFORE)}, "invalid", "as Python prints"),
     ]
     store = read(*(row for row, _, _ in rows), good, max_length=60)
     assert (len(store), store.tally.samples) == (1, 2)

@@ -105,7 +105,7 @@ def to_preference(record: dict[str, Any], source: Source, marks: Marks) -> Prefe
     marks.seen.update(columns := {column for name, column in named if name in ("chosen", "rejected")})
     masks = marks.of_row({key: record[key] for key in record if key not in columns})  # "No" is no mark.
     chosen, rejected = ("" if is_empty(answer) else answer for answer in answers)
-    if start := implied_prompt(fields, chosen, rejected):  # It ends in mid-text, so it takes no template.
+    if start := implied_prompt(names, chosen, rejected):  # It ends in mid-text, so it takes no template.
         fields, source = fields | {"prompt": start}, replace(source, use_template=False)
         chosen, rejected = chosen[len(start) :], rejected[len(start) :]
     chats = read_rivals(fields, chosen, rejected, marks)
@@ -119,6 +119,8 @@ def _is_two_texts(value: Any) -> bool:
 def _unwrapped(record: dict[str, Any], mapped: set[str]) -> dict[str, Any]:
     """Rename or leave out the columns that a platform uses in a sense of its own, unless they are mapped."""
     given, contents = record.get("input"), record.get("contents")
+    if "preferred_output" in record and isinstance(given, str) and re.match(r'\{\s*"messages"', given):
+        given = parse_json(given, "the input")  # as it is in CSV
     if isinstance(given, dict) and "messages" in given:  # OpenAI's preference format
         return record | {"input": None} | given
     if isinstance(contents, str) and not contents.startswith("[") and "contents" not in mapped:

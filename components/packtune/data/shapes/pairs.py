@@ -1,7 +1,9 @@
 """Read a prompt and its answer as messages. Preference rows are such a prompt with two answers."""
 
 import re
+from collections.abc import Collection
 from itertools import takewhile
+from operator import eq
 from os.path import commonprefix
 from typing import Any
 
@@ -13,6 +15,8 @@ from packtune.errors import UserError
 
 _PROMPT = ("prompt", "input", "context")
 _TRANSCRIPT = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")  # as in Anthropic's hh-rlhf
+# Messages as pandas and datasets write them into a CSV file.
+_PRINTED = re.compile(r"(?s)\[?\{'(?:messages|content|value|role|from)': (?=.*'(user|assistant|human|gpt)')")
 
 Exchange = tuple[list[Message], list[Message]]
 
@@ -28,13 +32,12 @@ def read_pair(fields: dict[str, Any], marks: Marks, compared: bool = False) -> E
     turns = as_list(fields.get("history") or [], "the history")
     turns = [{"user": t[0], "assistant": t[1]} if _is_exchange(t) else t for t in turns]
     history, prompt = read_messages(turns, "the history", marks), _prompt(fields, marks)
-    answer = _answer(fields.get("completion"), marks, has_prompt=bool(prompt))
-    if answer and answer[0]["role"] not in ANSWER_ROLES and (not prompt or prompt[-1]["role"] == "user"):
-        # The completion is the whole chat, so it repeats any prompt.
-        others = _answer(rival, marks, has_prompt=bool(prompt)) if rival else []
+    answer = _answer(fields.get("completion"), marks, prompt)
+    shared = _common(answer, _answer(rival, marks, prompt)) if rival and len(answer) > 1 else 0
+    if _is_whole_chat(answer, prompt, shared):
         last_question = max((n for n, m in enumerate(answer, 1) if m["role"] == "user"), default=0)
-        start = min(max(_common(answer, prompt), _common(answer, others)), len(answer) - 1)
-        if compared and _common(answer, others):
+        start = min(max(_common(answer, prompt), shared), len(answer) - 1)
+        if compared and shared:
             start += len(list(takewhile(lambda message: message["role"] not in ANSWER_ROLES, answer[start:])))
         else:
             start = max(start, last_question)
@@ -59,6 +62,18 @@ def read_pair(fields: dict[str, Any], marks: Marks, compared: bool = False) -> E
 
 def read_rivals(fields: dict[str, Any], chosen: Any, rejected: Any, marks: Marks) -> list[list[Message]]:
     """A preference row's chat with its chosen answer, and with its rejected one."""
+    if fields.get("reasoning"):
+        raise UserError(
+            "the reasoning column could be either answer's, or a judge's; put any reasoning into its answer, "
+            "and set `columns: {reasoning: ''}` in the source"
+        )
+    if any(isinstance(x, str) and _PRINTED.match(x) for x in (chosen, rejected, *map(fields.get, _PROMPT))):
+        raise UserError("its messages are as Python prints them; write them as JSON, or save it as JSONL")
+    fields = {name: decode_messages(value) for name, value in fields.items()}
+    chosen, rejected = decode_messages(chosen), decode_messages(rejected)
+    if type(chosen) is type(rejected) is list and fields.get("messages") == chosen:
+        # The chat column repeats the chosen chat, so it is a prompt only until the two part.
+        fields["messages"] = chosen[: sum(takewhile(bool, map(eq, chosen, rejected)))] or chosen
     orders = (chosen, rejected), (rejected, chosen)
     (first, better), (second, worse) = (
         read_pair(fields | {"completion": answer, "rejected": rival}, marks, True) for answer, rival in orders
@@ -70,13 +85,25 @@ def read_rivals(fields: dict[str, Any], chosen: Any, rejected: Any, marks: Marks
     return [(first or second) + better, (second or first) + worse]
 
 
-def implied_prompt(fields: dict[str, Any], chosen: Any, rejected: Any) -> str:
-    """The whole words with which two plain texts start, in a row that has no prompt of its own."""
+def implied_prompt(names: Collection[str], chosen: Any, rejected: Any) -> str:
+    """The whole words with which two plain texts start, if no column of these `names` may be a prompt."""
     texts = [text for text in map(decode_messages, (chosen, rejected)) if isinstance(text, str)]
-    if len(texts) < 2 or any(map(fields.get, (*_PROMPT, "messages"))) or any(map(_TRANSCRIPT.match, texts)):
+    is_chat = any(_TRANSCRIPT.match(text) or _PRINTED.match(text) for text in texts)
+    if len(texts) < 2 or is_chat or {*_PROMPT, "messages", "text"}.intersection(names):
         return ""
     common = commonprefix(texts)  # noqa: RUF071
     return common[: max(common.rfind(" "), common.rfind("\n") + 1)] or common
+
+
+def _is_whole_chat(answer: list[Message], prompt: list[Message], shared: int) -> bool:
+    """Whether a completion holds its prompt too. Its first `shared` messages are also its rival's."""
+    if not answer or (prompt and prompt[-1]["role"] in ANSWER_ROLES):
+        return False
+    if prompt and prompt[-1]["role"] != "user":  # It ends in a tool's result, or is a system prompt.
+        return _common(answer, prompt) > 0
+    questions = [_gist(message) for message in answer[:shared] if message["role"] == "user"]
+    after_greeting = _gist(prompt[-1]) in questions if prompt else bool(questions)
+    return answer[0]["role"] not in ANSWER_ROLES or after_greeting or _common(answer, prompt) > 0
 
 
 def _is_exchange(turn: Any) -> bool:
@@ -114,12 +141,13 @@ def _prompt(fields: dict[str, Any], marks: Marks) -> list[Message]:
     return chat
 
 
-def _answer(value: Any, marks: Marks, has_prompt: bool) -> list[Message]:
+def _answer(value: Any, marks: Marks, prompt: list[Message]) -> list[Message]:
     if is_messages(value):
         return read_messages(value, "the completion", marks)
-    text = as_text(value, "the answer")
-    if has_prompt or not _TRANSCRIPT.match(text):
-        return [{"role": "assistant", "content": text}]
-    pieces = _TRANSCRIPT.split(text)
-    turns = [{"role": role, "content": said} for role, said in zip(pieces[1::2], pieces[2::2], strict=True)]
-    return read_messages(turns, "the completion", marks)
+    if _TRANSCRIPT.match(text := as_text(value, "the answer")):
+        pieces = _TRANSCRIPT.split(text)
+        turns = [{"role": who, "content": said} for who, said in zip(pieces[1::2], pieces[2::2], strict=True)]
+        chat = read_messages(turns, "the completion", marks)
+        if not prompt or _gist(prompt[-1]) in map(_gist, chat):  # or else a dialogue is the answer
+            return chat
+    return [{"role": "assistant", "content": text}]
