@@ -19,11 +19,13 @@ from training.jobs import assert_same_run, read_metrics, refuse, succeed
 
 from packtune.config import Config, ConfigWithLora
 from packtune.config.batch import BatchConfig
-from packtune.config.model import LoraConfig, ModelConfig
-from packtune.config.training import OptimizerConfig, TrainConfig
+from packtune.config.model import LoraConfig, ModelConfig, TeacherConfig
+from packtune.config.training import DivergenceConfig, OptimizerConfig, PreferenceConfig, TrainConfig
+from packtune.data import Location, Row
 from packtune.errors import UserError
 from packtune.kernels.attention import FALLBACK, attention_backend
 from packtune.model import PackedModel, read_architecture, scheduling_cost
+from packtune.objectives import cross_entropy, distillation, preference
 from packtune.packing import Cost, pack, pack_step
 from packtune.packing.prefixes import usual_prefix
 from packtune.training import Backoff, build, build_optimizer
@@ -68,21 +70,32 @@ def fill(model, seed):
         torch.nn.init.normal_(weight, std=0.02)
 
 
+def assemble(footprint, checkpoint_layers, architecture, lora):
+    cfg = ConfigWithLora(lora=lora) if lora else Config()
+    cfg.model, cfg.train.bf16_weights = ModelConfig("", "random"), footprint.bf16_weights
+    plan = choose.Plan(footprint.dtype, cfg.batch, Cost(), checkpoint_layers, footprint.compiled, False)
+    return build.assemble_model(Setup(cfg, CPU, architecture, None, None, None), plan, [])
+
+
 def measured_peak(footprint, lengths, checkpoint_layers):
     """The most bytes that torch's allocator has out, from building a model to its second backward."""
-    cfg = ConfigWithLora(lora=footprint.lora) if footprint.lora else Config()
-    cfg.model, cfg.train.bf16_weights = ModelConfig("", "random"), footprint.bf16_weights
-    setup = Setup(cfg, CPU, footprint.architecture, None, None, None)
-    plan = choose.Plan(footprint.dtype, cfg.batch, Cost(), checkpoint_layers, footprint.compiled, False)
-    packed = pack(tiny.random_samples(lengths))
+    samples, objective = tiny.random_samples(lengths), cross_entropy
+    if footprint.keeps_probs or footprint.teacher:  # The estimate is for a pack that is all answers.
+        samples = [tiny.sample(ids) for ids, _ in samples]
+    packed = pack(samples)
+    if footprint.keeps_probs:
+        packed = replace(packed, whole_rows=(Row(Location("made-up", 1), samples=tuple(samples), chosen=1),))
+        objective = preference(PreferenceConfig(), None)
     gc.collect()  # Freeing an earlier model during the profile would count as negative memory.
     with patch.object(build, "init_weights", fill), torch.profiler.profile(profile_memory=True) as profile:
-        model = build.assemble_model(setup, plan, [])
+        model = assemble(footprint, checkpoint_layers, footprint.architecture, footprint.lora)
+        if footprint.teacher:
+            objective = distillation(DivergenceConfig(), assemble(footprint, 0, *footprint.teacher))
         state = "8bit" if footprint.eight_bit else "full"
         optimizer = build_optimizer(model, OptimizerConfig(state=state), False)
-        model(packed).backward()
+        objective(model, packed)[0].backward()
         optimizer.step()
-        model(packed).backward()
+        objective(model, packed)[0].backward()
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     return max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
 
@@ -103,6 +116,39 @@ def test_the_estimate_is_near_the_real_peak_and_not_far_below(config, changes, c
     footprint = on_this_cpu(architecture(1024, 64, 192, 4, 2, 6, **config), **changes)
     measured = measured_peak(footprint, [1024], checkpoint_layers)
     assert 0.9 < footprint.peak(1024, checkpoint_layers) / measured < 1.6
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    """A pack's logits are then several chunks, and a chunk several slices, as with a real vocabulary."""
+    monkeypatch.setattr("packtune.kernels.cross_entropy.CHUNK_LOGITS", 2**19)
+    monkeypatch.setattr("packtune.training.plan.footprint.CHUNK_LOGITS", 2**19)
+    monkeypatch.setattr("packtune.kernels.divergence.SLICE_LOGITS", 2**15)
+    monkeypatch.setattr(build, "check_model", Mock())  # Its logits would be more than such a chunk.
+
+
+@pytest.mark.parametrize(
+    ("lora", "checkpoint_layers", "kept"), [(None, 0, True), (None, 1, False), (LoraConfig(), 0, False)]
+)
+def test_a_pairs_softmax_is_counted_where_it_is_kept(small_chunks, lora, checkpoint_layers, kept):
+    footprint = on_this_cpu(architecture(16384, 16, 48, 1, 1, 2), lora=lora, keeps_probs=True)
+    measured = measured_peak(footprint, [256, 256], checkpoint_layers)
+    assert 0.9 < footprint.peak(512, checkpoint_layers) / measured < 1.6
+    assert (replace(footprint, keeps_probs=False).peak(512, checkpoint_layers) < 0.6 * measured) == kept
+
+
+@pytest.mark.parametrize(
+    ("sizes", "tokens"),
+    [((1024, 256, 1024, 4, 2, 4), 16), ((1024, 64, 4096, 4, 2, 2), 512), ((8192, 16, 48, 1, 1, 2), 126)],
+    ids=["its weights", "one of its layers", "its logits"],
+)
+def test_a_teacher_is_counted_whichever_part_of_it_is_largest(small_chunks, sizes, tokens):
+    teacher = architecture(*sizes), TeacherConfig().frozen
+    student = on_this_cpu(architecture(sizes[0], 16, 48, 1, 1, 2), lora=LoraConfig())
+    footprint = replace(student, teacher=teacher)
+    measured = measured_peak(footprint, [tokens], 0)
+    assert 0.9 < footprint.peak(tokens, 0) / measured < 1.6
+    assert student.peak(tokens, 0) < 0.9 * measured
 
 
 def test_working_weights_and_masters_take_no_more_than_estimated_or_than_fp32_weights():
