@@ -201,7 +201,7 @@ def test_a_weight_holds_for_every_shape_and_spelling(read):
     rows = [{"text": "cat dog"}, {"input_ids": [5, 6, 7]}, QA]
     store = read(*(row | {"weight": -0.5} for row in rows), pairs=False, max_length=50)
     assert all(set(store[row].samples[0].trained) == {0, -0.5} for row in range(3))
-    store = read(*(QA | {"Advantage": x} for x in ("-1", ".5", "+2e0", "")), **DECLARED, suffix="csv")
+    store = read(*(QA | {"Advantage": x} for x in ("-1", ".5", "+2e0", "1")), **DECLARED, suffix="csv")
     assert [store[row].samples[0].trained[-1] for row in range(4)] == [-1, 0.5, 2, 1]
     assert read.trained(read(LAYOUTS["TRL"] | {"weight": 3})[0].samples) == [("1", 3), ("0", 3)]
 
@@ -212,7 +212,9 @@ DECLARED = {"pairs": False, "source": {"marks": {"advantage": "weight"}}}
 def test_a_weight_that_cannot_be_honoured_is_refused(read):
     rows = [QA | {"weight": "-0,5"}, QA | {"weight": 1e300}, {"messages": [BEFORE[0] | {"weight": 0.5}, YES]}]
     rows += [{"messages": [BEFORE[0], say("assistant", [{"text": "4", "weight": 0.5}])]}]
-    assert [reason for _, reason, _ in dropped(read(*rows, pairs=False))] == ["invalid"] * 4
+    rows += [QA | {"weight": typed} for typed in ("(1.5)", "1.5-", "#DIV/0!")]
+    rows += [QA | {"advantage": unknown} for unknown in (float("nan"), "", "n/a")]
+    assert [reason for _, reason, _ in dropped(read(*rows, **DECLARED))] == ["invalid"] * 10
     assert dropped(read(QA | {"weight": -100}, pairs=False))[0][1] == "unwanted"
 
 

@@ -38,7 +38,8 @@ _FLAGS |= dict.fromkeys([0, -1, -100, *_FALSE.split(), "dislike", "disliked"], F
 _ONLY_A_MARK = re.compile(r"kto|(no|not|skip|ignore|from)_(loss|train)|loss_(mask|scale)")
 # A value that says which turns to train, such as `mask: Assistant`.
 _TURNS = re.compile(r"(\W*(system|user|human|assistant|gpt|model|bot|tool|none|last\w*)\b)+\W*")
-_NUMBER = re.compile(r"(?i)[-+\u2212]?([\d.,]+(e[-+]?\d+)?%?|inf(inity)?|nan)")  # or meant as one
+# A number, or what stands for one in a spreadsheet, such as (1.5), 1.5- or #DIV/0!.
+_NUMBER = re.compile(r"(?i)[-+\u2212(]?([\d.,\uff0e]+(e[-+]?\d+)?[-%)]?|inf(inity)?|nan|#[a-z/0]+!|#n/a)")
 _METADATA = {"metadata", "Metadata", "meta", "extra", "extra_info", "additional_kwargs"}
 
 
@@ -120,6 +121,10 @@ class Marks:
     def row_weight(self, record: dict[str, Any]) -> float:
         flat = record if _METADATA.isdisjoint(record) else with_metadata(record)
         columns = _mark_columns(tuple(flat), self.mapping, tuple(self.declared))
+        for column in columns:  # A NaN is read as null, and an unknown advantage must not count as 1.
+            is_declared = self.declared.get(snake_case(column)) == "weight"
+            if is_declared and self._read(column, flat[column], on_row=True) is None:
+                raise UserError(f"the weight in {column} is missing or not a number; fill it in")
         return prod(self._scale(column, flat[column]) or 1 for column in columns) if columns else 1
 
     def weight(self, given: dict[str, Any], place: str) -> float | None:
