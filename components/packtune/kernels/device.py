@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from packtune.errors import UserError
 from packtune.kernels.check import cause_of, going_on_without
@@ -100,15 +101,19 @@ def compile_for_any_length(function: Callable[..., Any], **options: Any) -> Call
     return torch.compile(function, dynamic=True, options=options | {"triton.mix_order_reduction": False})
 
 
-def compile_layer(forward: Callable[..., Any]) -> Callable[..., Any]:
+def compile_layer(forward: Callable[..., Any], trained: bool) -> Callable[..., Any]:
     graphs = compile_for_any_length(forward)
 
     def run(x: torch.Tensor, *args: Any, **others: Any) -> Any:
         if x.shape[1] < 2:  # One token would need a graph of its own.
             return forward(x, *args, **others)
-        # So would each way of being a view, and LoRA's first layer, whose input needs no gradient.
+        if trained and not torch.is_grad_enabled():
+            # So would evaluation. That graph would also round otherwise, and DPO's reference must not.
+            with torch.enable_grad():
+                return tree_map_only(torch.Tensor, torch.Tensor.detach, run(x.detach(), *args, **others))
+        # And so would each way of being a view, and LoRA's first layer, whose input needs no gradient.
         x = torch.ops.aten._unsafe_view(x, x.shape)
-        x = x if x.requires_grad or not torch.is_grad_enabled() else x.requires_grad_().clone()
+        x = x.requires_grad_().clone() if trained and not x.requires_grad else x
         torch._dynamo.mark_static(x, x.ndim - 1)  # Triton reads rows of a known width in wider loads.
         return graphs(x, *args, **others)
 

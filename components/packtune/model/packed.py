@@ -270,7 +270,8 @@ def compile_layers(model: PackedModel) -> None:
 
     Layers of a kind share the same code, and the token count is symbolic, so a few graphs serve all packs.
     """
-    model.layer_forwards = list(map(compile_layer, model.layer_forwards))
+    trained = [any(weight.requires_grad for weight in layer.parameters()) for layer in model.decoder_layers]
+    model.layer_forwards = list(map(compile_layer, model.layer_forwards, trained))
     plain = cross_entropy.softmax_and_logsumexp
     fused = compile_for_any_length(plain, split_reductions=False)  # or a small first chunk would split all
     # A CPU's logits are in its cache anyway.
