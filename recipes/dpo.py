@@ -55,11 +55,8 @@ def train(run: training.Run) -> None:
             (loss / objective.count(step)).backward()
             yield {"loss": loss, **stats}
 
-    metrics: dict[str, float | None] = {}
-    held_out = training.evaluation_rows(run)
-    if held_out and run.state.step == 0:
-        scores = training.evaluate(model, objective, stream(held_out), world)
-        metrics["initial_eval_loss"] = scores["eval_loss"]
+    evaluate = partial(training.evaluate, run, model, objective, stream)
+    metrics = evaluate(prefix="initial_") if run.eval_data and run.is_at_start else {}
 
     loader = stream(StepRows(run.data, cfg.batch, run.state.cursor))
     meter, backoff = training.Meter(model, world), training.Backoff(model, packer, world, run.replan)
@@ -72,13 +69,14 @@ def train(run: training.Run) -> None:
             training.require_finite(outcome, state.step, step.locations)
 
             training.clip_gradients(optimizer, outcome.grad_norm, cfg.optimizer.max_grad_norm)
-            lr = training.set_learning_rate(optimizer, cfg.optimizer, state.step, state.steps)
+            lr = training.set_learning_rate(optimizer, cfg.optimizer, state)
             optimizer.step()
             optimizer.zero_grad()
 
             metrics |= meter.read(step, state)
-            if held_out and state.is_due(cfg.train.eval_every):
-                metrics |= training.evaluate(model, objective, stream(held_out), world)
+            if run.eval_data and state.is_due(cfg.train.eval_every):
+                metrics |= evaluate()
+                checkpointer.keep_if_best(metrics["eval_loss"])
             log(step=state.step, **outcome.metrics, grad_norm=outcome.grad_norm, lr=lr, **metrics)
             metrics.clear()
             checkpointer.save_if_due(outcome)

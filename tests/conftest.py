@@ -27,7 +27,7 @@ def no_tokens_cached(tmp_path_factory):
     base = tmp_path_factory.getbasetemp()
     shared = [folder for folder in base.iterdir() if not folder.name.startswith("test_")]
     for folder in (Path(CACHE.name, "packtune"), *shared):
-        for cache in list(folder.rglob("index-cache")):
+        for cache in sorted(folder.rglob("index-cache"), reverse=True):  # One may lie inside another.
             shutil.rmtree(cache)
 
 

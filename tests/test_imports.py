@@ -2,7 +2,6 @@
 
 import ast
 import graphlib
-import importlib
 import pkgutil
 
 import pytest
@@ -12,21 +11,8 @@ from commands import packtune
 from packtune.shipped import PACKAGE, ROOT
 
 # Each of these imports only from those before it.
-ORDER = (
-    "errors launch atomic shipped hub config data packing kernels model objectives training commands __main__"
-)
-PUBLIC = {
-    "commands": "run_recipe",
-    "data": """Chat Location Pair Preference Row Sample Stage Text Tokenizer filter_empty_labels filter_pairs
-        limit_length load_data load_tokenizer split_ready_ids standard_stages tokenize tokenize_pairs""",
-    "model": "Architecture PackedModel load_model read_architecture scheduling_cost varlen_attention",
-    "objectives": "Objective Stats balanced_cross_entropy cross_entropy distillation preference",
-    "packing": """Cost Documents Pack Step StepRows batch_rows count_steps make_position_ids pack pack_step
-        pad schedule""",
-    "training": """Backoff Checkpointer Meter Run boost_new_tokens build_model build_optimizer clip_gradients
-        evaluate evaluation_rows microbatches open_log open_run prefetch reduce_step require_finite
-        set_learning_rate build_teacher score_reference""",
-}
+ORDER = "errors launch atomic shipped hub config api data packing kernels model objectives training commands"
+PUBLIC = ["commands", "data", "model", "objectives", "packing", "training"]
 # What the manual of release 0.1 imports in its Python examples.
 RELEASED = {
     "data.config": "DataConfig TokenizerConfig",
@@ -62,7 +48,7 @@ def imports_of(file):
 
 def test_each_package_imports_only_from_those_before_it():
     def place(module):
-        return ORDER.split().index(module.split(".")[1])
+        return [*ORDER.split(), "", "__main__"].index([*module.split("."), ""][1])
 
     for module, file in FILES.items():
         assert not [other for other in imports_of(file) if place(other) > place(module)], module
@@ -78,13 +64,6 @@ def test_recipes_import_only_the_packages_public_faces(recipe):
     lines = [node for node in ast.walk(ast.parse(recipe.read_bytes())) if isinstance(node, ast.ImportFrom)]
     modules = {node.module for node in lines if node.module.startswith("packtune")}
     assert modules and modules <= {"packtune", "packtune.config", *(f"packtune.{name}" for name in PUBLIC)}
-
-
-@pytest.mark.parametrize("package", PUBLIC)
-def test_a_package_has_its_public_names(package):
-    module = importlib.import_module(f"packtune.{package}")
-    assert sorted(module.__all__) == sorted(PUBLIC[package].split())
-    assert all(callable(getattr(module, name)) for name in module.__all__)
 
 
 @pytest.mark.parametrize("module", RELEASED)

@@ -12,8 +12,9 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-@pytest.mark.parametrize("page", ["packing.md", "models.md", "masks.md"])
-def test_the_examples_run(page, tiny_model):
+@pytest.mark.parametrize("page", ["packing.md", "models.md", "masks.md", "python.md"])
+def test_the_examples_run(page, tiny_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
     assert examples
     for example in examples:
@@ -34,6 +35,7 @@ def desk(tiny_model, tmp_path_factory):
     for name in ("my", "chats", "gsm8k_train", "held_out"):
         tiny.write_chats(folder / f"{name}.jsonl", 12)
     tiny.write_pairs(folder / "pairs.jsonl", 12)
+    tiny.write_chats(folder / "chat.json", 1)
     for name in ("my", "shakespeare"):
         (folder / f"{name}.txt").write_text(tiny.VOCABULARY * 200)
     (folder / "data").mkdir()
@@ -51,6 +53,9 @@ def test_the_commands_run(page, desk, tiny_model, tmp_path):
     for words in commands_in(page):
         line = re.sub(r"(Qwen|HuggingFaceTB)/[\w.-]+", str(tiny_model), shlex.join(words))
         words = shlex.split(re.sub(r"--nproc \d+|SETTING", "", line).replace("RECIPE", "full_sft"))
+        if any(word.startswith(("train.branch_from", "train.qat")) for word in words):
+            words[0] = "validate"  # These need another parent and another model. Their own tests run them.
+            words = [word for word in words if not word.startswith("train.qat")]
         if words[0] == "run":
             words += ["train.steps=1", "train.compile=false"]
             words += [] if "pretrain_tiny" in words else [f"model.path={tiny_model}", "data.truncate=true"]

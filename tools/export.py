@@ -7,18 +7,8 @@ from packtune.commands.entry import friendly_errors
 from packtune.errors import ArgumentParser, UserError, printable
 from packtune.launch import keep_freed_memory
 from packtune.shipped import user_path
-from packtune.training.run.checkpoint import BASE, STATE, list_checkpoints
+from packtune.training.run.checkpoint import find_checkpoint
 from packtune.training.run.export import export_checkpoint
-
-
-def find_checkpoint(path: Path) -> Path:
-    """`path` if it is a checkpoint, or the latest one in a run's folder or in its `checkpoints`."""
-    if (path / STATE).exists() or (path / BASE).is_dir():
-        return path
-    found = list_checkpoints(path.parent if path.name == "checkpoints" else path)
-    if not found:
-        raise UserError(f"{path} holds no checkpoint. Name a run's folder, or one under its checkpoints/.")
-    return found[-1]
 
 
 def require_empty(dest: Path) -> None:

@@ -177,3 +177,6 @@ def test_compiled_layers_give_the_same_update_and_no_pack_compiles_them_again(ti
         for lengths in ([32], [5, 9, 300], [4] * 12, [384], [48, 48]):
             packs = [pack(random_samples(lengths) * 2, share_prefixes=True), pack([sample([1, 2])]), filler()]
             assert_same(update(compiled, packs), update(eager, packs))
+        trained = compiled.log_probs(packs[0])
+        with torch.no_grad():  # DPO's reference must round exactly as the first step does.
+            assert compiled.log_probs(packs[0]).equal(trained)

@@ -44,6 +44,9 @@ def test_steps_take_each_row_once_an_epoch_and_as_many_as_fit(lengths, cfg):
             expected[-1:] = [grown] if fits or len(grown) == 1 else [expected[-1], [line]]
     assert lines(StepRows(data, cfg, epochs=3)) == expected
     assert count_steps(data, cfg, 3) == len(expected)
+    for tenths in (1, 7, 10, 25):
+        rows_before = np.cumsum([0, *map(len, expected)])
+        assert count_steps(data, cfg, tenths / 10) == np.count_nonzero(10 * rows_before < tenths * len(data))
 
 
 @given(row_lengths, batch_configs)

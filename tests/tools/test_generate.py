@@ -4,8 +4,12 @@ import shutil
 import pytest
 import tiny
 import torch
+from model.test_family_recipes import load, write_family
 from training.jobs import ROOT, refuse, succeed
 from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from packtune.model import load_model
+from packtune.model.generation import generate
 
 GENERATE = ROOT / "tools" / "generate.py"
 
@@ -51,8 +55,40 @@ def test_mistakes_give_one_message(parrot, tiny_model, tmp_path):
         return refuse(model, "--prompt", prompt, script=GENERATE, **options)
 
     assert "Shorten it" in refused(parrot, "a " * 600)
-    shutil.copytree(parrot, tmp_path / "run", ignore=shutil.ignore_patterns("model"))
-    assert "packtune export" in refused(tmp_path / "run")
+    shutil.copytree(parrot, tmp_path / "run", ignore=shutil.ignore_patterns("model", "checkpoints"))
+    assert "holds no checkpoint" in refused(tmp_path / "run")
     shutil.copytree(tiny_model, tmp_path / "pickled")
     (tmp_path / "pickled/model.safetensors").rename(tmp_path / "pickled/pytorch_model.bin")
     assert "can run code" in refused(tmp_path / "pickled")
+
+
+def test_a_chat_with_history_and_tools_gets_the_prompt_of_transformers(tiny_model, tmp_path):
+    shutil.copytree(tiny_model, tmp_path, dirs_exist_ok=True)
+    shutil.copy(ROOT / "components/packtune/data/chat/chatml.jinja", tmp_path / "chat_template.jinja")
+    tools = [{"type": "function", "function": {"name": "find", "parameters": {"type": "object"}}}]
+    call = {"type": "function", "function": {"name": "find", "arguments": {"what": "cat"}}}
+    messages = [
+        {"role": "user", "content": "a cat"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+    ]
+    messages += [{"role": "tool", "content": "near"}, {"role": "assistant", "content": "one cat"}]
+    (file := tmp_path / "chat.json").write_text(json.dumps({"messages": messages, "tools": tools}, indent=2))
+    tokenizer, model = AutoTokenizer.from_pretrained(tmp_path), AutoModelForCausalLM.from_pretrained(tmp_path)
+    for prompt, asked in (
+        ([], messages[:-1]),
+        (["--prompt=two"], [*messages, {"role": "user", "content": "two"}]),
+    ):
+        ids = tokenizer.apply_chat_template(asked, tools, add_generation_prompt=True, return_tensors="pt")[
+            "input_ids"
+        ]
+        expected = tokenizer.decode(model.generate(ids, max_new_tokens=6)[0, ids.shape[1] :])
+        assert succeed(tmp_path, "--chat", file, *prompt, "--max-tokens=6", script=GENERATE).startswith(
+            expected
+        )
+
+
+@pytest.mark.parametrize("family", ["gemma4", "gpt_oss", "qwen3_5", "nemotron_h", "lfm2"])
+def test_other_families_say_what_they_do_in_transformers(tmp_path, family):
+    prompt, model = list(range(10, 30)), load_model(str(write_family(tmp_path, family)))
+    expected = load(tmp_path).generate(torch.tensor([prompt]), max_new_tokens=8, eos_token_id=[3])
+    assert generate(model, prompt, [3], 8) == expected[0, 20:].tolist()

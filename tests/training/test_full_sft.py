@@ -183,7 +183,7 @@ def test_a_step_that_is_not_finite_stops_before_the_update(settings, chats, tmp_
 
 
 def test_an_eval_loss_that_is_not_finite_is_null(settings, tmp_path):
-    broken = "from packtune import training; training.evaluate = lambda *_: {'eval_loss': float('inf')}"
+    broken = "import packtune.training as t; t.evaluate = lambda *_, prefix='': {prefix + 'eval_loss': 1e999}"
     succeed(*settings, "train.steps=1", f"output_dir={tmp_path}", before=broken)
     (line,) = read_metrics(tmp_path)
     assert line["initial_eval_loss"] is None and line["eval_loss"] is None

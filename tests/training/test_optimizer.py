@@ -29,6 +29,22 @@ def test_rates_are_those_of_transformers_but_never_zero(schedule, warmup, steps)
         theirs.step()
 
 
+@given(st.integers(0, 5), st.integers(1, 10), st.integers(20, 40))
+def test_a_floor_and_warm_up_stable_decay_are_those_of_transformers(warmup, decay, steps):
+    wsd = {"num_decay_steps": decay, "min_lr_ratio": 0.2, "decay_type": "linear"}
+    for ours, name, options in (
+        ({}, "cosine_with_min_lr", {"min_lr": 0.1}),
+        ({"schedule": "wsd", "decay": decay}, "warmup_stable_decay", wsd),
+    ):
+        cfg, optimizer = (
+            OptimizerConfig(lr=0.5, min_lr=0.1, warmup=warmup, **ours),
+            torch.optim.SGD([torch.zeros(1)], 0.5),
+        )
+        (curve,) = get_scheduler(name, optimizer, warmup, steps, options).lr_lambdas
+        for done in range(warmup, steps):
+            assert learning_rate(cfg, done + 1, steps) == pytest.approx(0.5 * curve(done))
+
+
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_a_run_of_one_step_has_the_full_rate(schedule):
     assert learning_rate(OptimizerConfig(lr=0.5, schedule=schedule), 1, 1) == 0.5

@@ -9,7 +9,8 @@ from packtune.commands.entry import friendly_errors, parse_run_arguments, run_fi
 from packtune.errors import ArgumentParser, UserError, printable
 from packtune.shipped import ROOT, did_you_mean, find_file, find_shipped, shipped_files, user_path
 
-TOOLS = {"inspect": "inspect_lengths"} | {name: name for name in ("prepare", "verify", "export", "generate")}
+TOOLS = {"inspect": "inspect_lengths", "eval": "score"}
+TOOLS |= {name: name for name in ("prepare", "verify", "export", "generate")}
 HELP = """\
 usage: packtune COMMAND ...
 
@@ -24,7 +25,8 @@ commands:
   prepare [RECIPE] --config CONFIG [key=value ...]         tokenize the data ahead of a run
   verify [RECIPE] --config CONFIG [key=value ...]          compare packed and padded gradients and speed
   export CHECKPOINT DEST                                   turn a checkpoint into a Hugging Face folder
-  generate MODEL --prompt TEXT                             stream an answer from a model or a run
+  eval MODEL data.eval=FILE [--json]                       score a model, and list the rows of highest loss
+  generate MODEL [--chat FILE] [--prompt TEXT]             stream an answer from a model, a run or an adapter
 
 RECIPE and CONFIG are paths or shipped names. `packtune COMMAND --help` says more. To start:
   packtune run full_sft --config quickstart"""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, Literal, Self
 
+from packtune.config.adapter_file import own_tokenizer, refuse_merged
 from packtune.config.batch import BatchConfig
 from packtune.config.data import DataConfig, TokenizerConfig
 from packtune.config.model import LoraConfig, ModelConfig, OptionalLoraConfig, TeacherConfig
@@ -73,7 +74,12 @@ class ConfigWithLora(Config):
     lora: LoraConfig = field(default_factory=LoraConfig)
 
     def __post_init__(self) -> None:
+        if self.lora.adapter:
+            self.tokenizer.path = self.tokenizer.path or own_tokenizer(self.lora.adapter)
+            refuse_merged(self.model.path, self.lora.adapter)
         super().__post_init__()
+        if self.train.qat and (self.lora.quantize or self.lora.dropout):
+            raise UserError("train.qat merges adapters into the matrices. Unset lora.quantize and dropout.")
         if self.adapters and self.model.init == "random":
             raise UserError("LoRA adapts pretrained weights. Remove model.init=random, or run full_sft.")
         if self.lora.quantize and self.train.float8:
@@ -98,6 +104,7 @@ class _ConfigWithOptionalLora(ConfigWithLora):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.optimizer.lr = self.optimizer.lr or self.rates[bool(self.adapters)]
+        self.optimizer.__post_init__()
 
 
 @dataclass

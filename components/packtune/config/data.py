@@ -28,8 +28,11 @@ class TokenizerConfig:
     chat_template: str | None = None  # a Jinja file, or "chatml" for the one that ships
     date: str = "2026-01-01"  # what a template that reads the clock is told
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)  # such as {enable_thinking: false}
+    special_tokens: list[str] = field(default_factory=list)  # to add, and to train
 
     def __post_init__(self) -> None:
+        if not all(isinstance(token, str) and token.strip() for token in self.special_tokens):
+            raise UserError("tokenizer.special_tokens must be texts in quotes, as in ['<plan>', '[DONE]'].")
         self.chat_template_kwargs = template_options(self.chat_template_kwargs)
         try:
             datetime.fromisoformat(self.date)
@@ -115,8 +118,8 @@ class DataConfig:
         require_positive("data", eval_tokens=self.eval_tokens, max_length=self.max_length)
         if self.split is not None:
             self.split = _parse_split(self.split)
-        self.train = _with_rows_saved(self.train, self.cache_dir, "data.train")
-        self.eval = _with_rows_saved(self.eval, self.cache_dir, "data.eval")
+        self.train = with_rows_saved(self.train, self.cache_dir, "data.train")
+        self.eval = with_rows_saved(self.eval, self.cache_dir, "data.eval")
         if len(ways := [key for key in ("eval", "eval_share", "split") if getattr(self, key)]) > 1:
             raise UserError(f"data.{ways[0]} and data.{ways[1]} are both set. Keep one of them.")
         unweighted = [source.path for source in self.train_sources() if source.weight is None]
@@ -165,12 +168,12 @@ def _save_rows(rows: Any, cache_dir: str | None, setting: str) -> str:
     return save_rows(rows, cache_dir, setting)
 
 
-def _with_rows_saved(value: Any, cache_dir: str | None, setting: str) -> Any:
+def with_rows_saved(value: Any, cache_dir: str | None, setting: str) -> Any:
     """`data.train` or `data.eval`, with the path of a file in place of any rows in memory."""
     if _is_rows(value):
         return _save_rows(value, cache_dir, setting)
     if isinstance(value, list | tuple):
-        return [_with_rows_saved(entry, cache_dir, setting) for entry in value]
+        return [with_rows_saved(entry, cache_dir, setting) for entry in value]
     given = vars(value) if isinstance(value, Source) else value
     rows: Any = given.get("path") if isinstance(given, dict) else None
     if _is_rows(rows) or (isinstance(rows, list) and rows and isinstance(rows[0], Mapping)):
@@ -179,7 +182,7 @@ def _with_rows_saved(value: Any, cache_dir: str | None, setting: str) -> Any:
 
 
 def _parse_sources(value: Any, cache_dir: str | None, setting: str) -> list[Source]:
-    value = _with_rows_saved(value, cache_dir, setting)  # for rows that were assigned to a config later
+    value = with_rows_saved(value, cache_dir, setting)  # for rows that were assigned to a config later
     if value is None:
         return []
     if isinstance(value, Sequence) and not isinstance(value, str):

@@ -12,7 +12,8 @@ from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin, get
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from packtune.config import Config, ConfigWithLora, PretrainConfig
+from packtune.config import Config, ConfigWithLora, DistillConfig, DpoConfig, PretrainConfig
+from packtune.config.adapter_file import base_model
 from packtune.config.data import source_class
 from packtune.config.other_names import advice
 from packtune.config.text import MOST_LEVELS, TOO_DEEP, dump_yaml, parse_override, read_yaml
@@ -23,7 +24,7 @@ C = TypeVar("C")
 Setting = tuple[str, Any]  # a dotted key and its value
 
 SOURCE_KEYS = ("data.train", "data.eval")
-PATH_KEY = re.compile(r".*(\.path|_dir|\.chat_template|\.adapter)")
+PATH_KEY = re.compile(r".*(\.path|_dir|\.chat_template|\.adapter|\.branch_from)")
 # Keys that exclude each other. Setting a key unsets the others, unless the same layer gives them too.
 HELD_OUT = {"data.eval": None, "data.eval_share": 0.0, "data.split": None}
 REPLACES: dict[str, dict[str, Any]] = {
@@ -51,7 +52,7 @@ TYPE_NAMES = {
 }
 
 
-def load_config(schema: type[C], config: str | None, overrides: Sequence[str] = ()) -> C:
+def load_config(schema: type[C], config: str | None, overrides: Sequence[str] = (), trains: bool = True) -> C:
     """An instance of the dataclass `schema`. `config` is a path or a shipped name."""
     cfg, types = OmegaConf.structured(schema), key_types(schema)
     if config is not None:
@@ -62,8 +63,10 @@ def load_config(schema: type[C], config: str | None, overrides: Sequence[str] = 
         apply_layer(cfg, types, layer)
     apply_layer(cfg, types, list(flatten(map(parse_override, overrides), types, origin="")))
 
+    if "model.path" in OmegaConf.missing_keys(cfg) and (adapter := plain_value(cfg, "lora.adapter")):
+        update(cfg, "model.path", base_model(user_path(adapter)))
     required = [*OmegaConf.missing_keys(cfg)]
-    if "data.train" in types and not cfg.data.train:
+    if trains and "data.train" in types and not cfg.data.train:
         required.append("data.train")
     if required:
         example = " ".join(f"{key}=..." for key in required)
@@ -83,10 +86,10 @@ def implied_recipe(config: str | None, overrides: Sequence[str]) -> str:
     return next((recipe for key, recipe in OWN_KEYS.items() if key in given), "full_sft")
 
 
-def load_shipped_config(config: str | None, overrides: Sequence[str] = ()) -> Config:
-    """Load a config for a tool. A `recipe` key selects pretrain's settings, and a `lora` key lora_sft's."""
-    schemas = {"pretrain": PretrainConfig, "lora_sft": ConfigWithLora}
-    return load_config(schemas.get(implied_recipe(config, overrides), Config), config, overrides)
+def load_shipped_config(config: str | None, overrides: Sequence[str] = (), trains: bool = True) -> Config:
+    """Load a config for a tool, as that of the recipe which its sections imply."""
+    own = {"pretrain": PretrainConfig, "lora_sft": ConfigWithLora, "dpo": DpoConfig, "distill": DistillConfig}
+    return load_config(own.get(implied_recipe(config, overrides), Config), config, overrides, trains)
 
 
 def first_word(key: object) -> str:

@@ -1,5 +1,6 @@
 """From the data settings to datasets that are ready to train on."""
 
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -22,15 +23,17 @@ def load_data(
     quiet: bool = False,
     vocab_size: int | None = None,
     split_by_position: bool = False,
+    setting: str = "data.train",
 ) -> tuple[Dataset, Dataset | None]:
     """The training and evaluation rows after `stages`, from the cache if they are there.
 
     Every rank may call this: a file lock lets one of them do the work, and all come to the same verdict.
     Mock tokens are drawn from the model's `vocab_size`, and all others are checked against it.
     `split_by_position` is for runs begun with packtune 0.1, which let equal rows fall on both sides,
-    and read no row's weight.
+    and read no row's weight. `setting` is what messages call `cfg.train`.
     """
     ledgers = open_ledgers(cfg, stages, vocab_size, split_by_position)
+    ledgers[0].setting = setting
     refusals = [
         "\n".join([format_ledger(ledger, listed=10), *map(printable, faults)])
         for ledger in ledgers
@@ -45,17 +48,23 @@ def load_data(
         Subset(account.rows, account.parts.train) if cfg.split or len(account.parts.held) else account.rows
         for account in ledgers[0].accounts
     ]
-    evaluated: list[RowSource] = [
-        *filter(None, (Subset(account.rows, account.parts.held) for account in ledgers[0].accounts)),
-        *(account.rows for ledger in ledgers[1:] for account in ledger.accounts),
-    ]
+    held = ledgers[1].accounts if ledgers[1:] else [a for a in ledgers[0].accounts if len(a.parts.held)]
+    evaluated: list[RowSource] = [a.rows if ledgers[1:] else Subset(a.rows, a.parts.held) for a in held]
     tokens = sum(int(source.row_tokens.sum()) for source in evaluated)
     if cfg.eval_tokens and (every := -(-tokens // cfg.eval_tokens)) > 1:
         evaluated = [Subset(source, range(0, len(source), every)) for source in evaluated]
         if not quiet:
             print(f"Evaluating on one held-out row in {every:,}. For all of them, set data.eval_tokens=null.")
-    train = Dataset(trained, ledgers[0].weights, seed if cfg.shuffle else None)
-    return train, Dataset(evaluated) if evaluated else None
+    train = Dataset(trained, ledgers[0].weights, seed if cfg.shuffle else None, _names(ledgers[0].accounts))
+    return train, Dataset(evaluated, names=_names(held)) if evaluated else None
+
+
+def _names(accounts: list[Account]) -> list[str]:
+    """What to call each source: its file's name, with its place in the list if another has that too."""
+    paths = [account.source.path for account in accounts]
+    names = [path if path.startswith("hf://") else Path(path).name or path for path in paths]
+    counts = Counter(names)
+    return [name if counts[name] == 1 else f"{name}#{number}" for number, name in enumerate(names)]
 
 
 def open_ledgers(

@@ -30,11 +30,12 @@ class Tokenizer:
         backend, special, templates, settings, _ = self._files = read
         self._backend, self.special, self.templates = backend, special, templates
         self._now, self.options = datetime.fromisoformat(cfg.date), dict(cfg.chat_template_kwargs)
-        backend.add_special_tokens(list(new_markers))
+        new = [*new_markers, *(token for token in cfg.special_tokens if backend.token_to_id(token) is None)]
+        backend.add_special_tokens([*new_markers, *cfg.special_tokens])
         added, eos = backend.get_added_tokens_decoder(), special["eos_token"]
         ids: dict[str, int] = {token.content: i for i, token in added.items()}
         self.vocab_size: int = backend.get_vocab_size()
-        self.new_ids = [ids[marker] for marker in new_markers]
+        self.new_ids = [ids[token] for token in new]
         self.eos_id, self.bos_id = ids[eos], ids.get(special.get("bos_token", ""))
         self.start_ids = files.start_ids(backend)
 
@@ -48,6 +49,10 @@ class Tokenizer:
         written = {eos, *(traits.markers if traits else ())}
         sources = "".join([*templates.values(), *(traits.markers if traits else ())])
         self.template_ids = [i for token, i in ids.items() if token.strip() and token in sources]
+        # The user's own tokens get rows and are taught, as the template's are.
+        self.template_ids = list(
+            dict.fromkeys([*self.template_ids, *map(ids.__getitem__, cfg.special_tokens)])
+        )
         rows = settings.get("vocab_size")
         self.id_limit: int | None = rows and self.rows_needed(rows)  # the model's, which may be larger
         # Found before normalizing, a special token is itself wherever it stands, even straight after a word.

@@ -52,11 +52,18 @@ def summed_loss(
     if torch.is_grad_enabled():
         loss: Tensor = _LossWithGradients.apply(hidden, head, targets, counts, cap, softmax)  # type: ignore[no-untyped-call]
         return loss
-    weight, log_probs = head.to(hidden.dtype), []
+    return -(predictions(hidden, head, targets, cap)[0] * counts).sum()
+
+
+@torch.no_grad()
+def predictions(hidden: Tensor, head: Tensor, targets: Tensor, cap: Cap = None) -> tuple[Tensor, Tensor]:
+    """The fp32 log-probability of each target, and whether it is the likeliest token."""
+    weight, log_probs, hits = head.to(hidden.dtype), [], []
     for states, wanted in in_chunks(4 * count_chunks(hidden, head), hidden, targets):  # copied to fp32 twice
         logits = soft_cap(states @ weight.T, cap)
         log_probs.append(logits.log_softmax(dim=-1, dtype=torch.float32).gather(1, wanted[:, None])[:, 0])
-    return -(torch.cat(log_probs) * counts).sum()
+        hits.append(logits.argmax(dim=-1) == wanted)
+    return torch.cat(log_probs), torch.cat(hits)
 
 
 def token_log_probs(

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from functools import cache
 
-import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -20,8 +19,6 @@ def float8_linear(emulate: bool) -> Callable[..., Tensor]:
     kernels = Float8Linear(1, 1, device="meta", config=config).linear_mm_config
 
     def linear(x: Tensor, weight: Tensor) -> Tensor:
-        if not torch.is_grad_enabled():  # Evaluation scores the model that is exported.
-            return x @ weight.T
         # 16 must divide the tokens too. Some padding is always added, so that one compiled graph serves.
         padded = pad(x, (0, 0, 0, (len(x) // 16 + 1) * 16 - len(x)))
         output: Tensor = matmul_with_hp_or_float8_args.apply(padded, weight.T, kernels, config)[: len(x)]

@@ -3,13 +3,16 @@
 import copy
 import math
 import re
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from packtune.errors import UserError
 from packtune.kernels.quiet import quietly
 
 
@@ -86,6 +89,7 @@ class Architecture:
     rotary_thresholds: dict[str, int]  # the modules that rotate a sample otherwise if it is longer than this
     longest_sample: int | None  # the most that can be computed right
     new_tokens: int = 0  # rows that the embedding and the head have beyond those of the checkpoint
+    frozen: frozenset[str] = frozenset()  # the weights that are neither trained nor adapted
 
     @cached_property
     def network(self) -> Any:
@@ -134,6 +138,20 @@ class Architecture:
         """The settings for dropout and router noise that are on. packtune trains without either."""
         on = [key for key, x in self.settings.get_text_config().to_dict().items() if type(x) is float and x]
         return [key for key in on if re.search("dropout|pdrop|jitter_noise", key)]
+
+
+def freeze(architecture: Architecture, patterns: Sequence[str]) -> Architecture:
+    """`architecture`, with the weights frozen in whose dotted names a glob matches whole parts."""
+    frozen, names = set[str](), first_names(architecture.network) if patterns else {}
+    for pattern in patterns:
+        matched = {first for name, first in names.items() if fnmatchcase(f".{name}.", f"*.{pattern}.*")}
+        if not matched:
+            examples = f"{architecture.embedding} and {list(architecture.shapes)[-3]}"
+            raise UserError(f"train.freeze: {pattern!r} matches no weight. They have names like {examples}.")
+        frozen |= matched & architecture.shapes.keys()
+    if frozen and frozen >= dict(architecture.network.named_parameters()).keys() & architecture.shapes.keys():
+        raise UserError("train.freeze matches every weight, which leaves nothing to train.")
+    return replace(architecture, frozen=frozenset(frozen)) if frozen else architecture
 
 
 def context_length(settings: Any) -> int | None:

@@ -44,5 +44,16 @@ def step_flops(architecture: Architecture, step: Step, adapters: float = 0) -> f
     late = sum(m.size for m in architecture.matrices if m.name.startswith(f"{architecture.last_mlp}."))
     base = step.computed_tokens * (active_weights(architecture) - late) + step.scored_tokens * (head + late)
     per_token = adapters + sum(layer.mixer_work for layer in architecture.layers)
+    frozen = sum(
+        m.inputs * m.outputs * m.uses for m in architecture.matrices if m.name in architecture.frozen
+    )
+    frozen = frozen * step.computed_tokens + head * step.scored_tokens * (
+        architecture.head in architecture.frozen
+    )
     # A frozen weight needs no gradient of its own, which is one matmul of the three.
-    return (4 if adapters else 6) * base + 6 * attention + 6 * step.computed_tokens * per_token
+    return (
+        6 * base
+        - 2 * (base if adapters else min(frozen, base))
+        + 6 * attention
+        + 6 * step.computed_tokens * per_token
+    )

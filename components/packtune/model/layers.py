@@ -27,7 +27,7 @@ class Linear(nn.Linear):
 
 
 class Embedding(nn.Embedding):
-    """Gives `compute_dtype`. Under LoRA, `row_changes` are added to the rows `row_ids`."""
+    """Gives `compute_dtype`. Under LoRA it adds `row_changes` to the rows `row_ids`, or a low-rank table."""
 
     compute_dtype: torch.dtype
 
@@ -39,7 +39,15 @@ class Embedding(nn.Embedding):
             rows = super().forward(ids)
         if (tokens := getattr(self, "row_ids", None)) is not None:
             rows = rows + (ids[..., None] == tokens).float() @ self.get_parameter("row_changes").float()
+        elif hasattr(self, "table_lora_A"):
+            up, down = table_factors(self)
+            rows = rows + embedding(ids, up.float()) @ down.float()
         return rows.to(self.compute_dtype)
+
+
+def table_factors(table: Any) -> tuple[Tensor, Tensor]:
+    """An adapted embedding or head adds the product of these, [vocabulary, rank] and [rank, width]."""
+    return table.table_lora_B, table.table_lora_A * table.lora_scale
 
 
 @cache

@@ -17,7 +17,7 @@ from packtune.kernels.quiet import quietly
 from packtune.model.architecture import Architecture, build_network, first_names, set_weight
 from packtune.model.attention import CURRENT_PACK, packed_attention, rotate_by_sample
 from packtune.model.balance import Balance
-from packtune.model.layers import Linear, embedding_class, packed_experts
+from packtune.model.layers import Linear, embedding_class, packed_experts, table_factors
 from packtune.model.mixers import mixer_for
 from packtune.packing import Pack
 
@@ -58,6 +58,8 @@ class PackedModel(nn.Module):
 
         _drop_unused(network, architecture)
         _replace_layers(network, architecture, dtype)
+        for name in architecture.frozen:
+            network.get_parameter_or_buffer(name).requires_grad_(False)
         for name in (name for layer in architecture.layers for name in layer.mixers):
             module, mixer = self.get_submodule(name), mixer_for(self.get_submodule(name))
             assert mixer
@@ -94,6 +96,12 @@ class PackedModel(nn.Module):
         log_probs = cross_entropy.token_log_probs(hidden, head, targets.ids, cap, self.softmax, keep)
         return log_probs[targets.inverse]
 
+    def predictions(self, pack: Pack) -> tuple[Tensor, Tensor]:
+        """The log-probability of each of `pack.targets`, and whether it is the likeliest. No gradients."""
+        (hidden, head, cap), targets = self._target_logits(pack), pack.distinct
+        log_probs, hits = cross_entropy.predictions(hidden, head, targets.ids, cap)
+        return log_probs[targets.inverse], hits[targets.inverse]
+
     def divergence(self, pack: Pack, teacher: Logits, divergence: Divergence) -> tuple[Tensor, Tensor]:
         """A loss against a `teacher`'s logits and its other sums, over the trained tokens by weight."""
         targets = pack.distinct
@@ -120,16 +128,24 @@ class PackedModel(nn.Module):
             self.network(input_ids=pack.input_ids[None], position_ids=positions, use_cache=False)
         hidden, weight = self._head_inputs.pop()[0], self.head.weight
         hidden = (hidden if rows is None else hidden[rows]).to(self.dtype)
-        # A bias and LoRA's changes to single rows are further columns, so that neither needs its own path.
+        # A bias and LoRA's changes are further columns, so that neither needs its own path.
         extra = [] if self.head.bias is None else [(hidden.new_ones(len(hidden), 1), self.head.bias[:, None])]
-        if (tokens := getattr(self.head, "row_ids", None)) is not None:
-            changes = self.get_parameter(self.architecture.head.replace("weight", "row_changes"))
-            extra.append((hidden @ changes.to(self.dtype).T, one_hot(tokens, len(weight)).T))
-        if extra:
+        if extra := extra + self._head_changes(hidden):
             hidden = _joined([hidden, *(left for left, _ in extra)])
             weight = _joined([weight, *(right.to(weight.dtype) for _, right in extra)])
         scale = self.architecture.logit_scale
         return hidden if scale == 1 else hidden * scale, weight
+
+    def _head_changes(self, hidden: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """What LoRA adds to the head's output, as h and W."""
+        table: Any = self.get_submodule(self.architecture.head.removesuffix(".weight"))  # perhaps tied
+        if (tokens := getattr(self.head, "row_ids", None)) is not None:
+            up, down = one_hot(tokens, len(self.head.weight)).T, table.row_changes
+        elif hasattr(table, "table_lora_A"):
+            up, down = table_factors(table)
+        else:
+            return []
+        return [(hidden @ down.to(hidden.dtype).T, up)]
 
     def reshard_all(self) -> None:
         """Free the weights that FSDP leaves gathered after a forward pass with no backward."""
@@ -174,13 +190,21 @@ class PackedModel(nn.Module):
             state = {name: x for name, x in state.items() if name not in self.architecture.shapes}
         return state | ({"expert_picks": self.balance.last_picks} if self.balance else {})
 
-    @quietly()
     def unpacked_logits(self, input_ids: Tensor) -> Tensor:
         """What transformers' own forward pass makes of [samples, tokens], on these weights."""
+        return self.unpacked(lambda network: network(input_ids=input_ids, use_cache=False).logits)
+
+    @quietly()
+    def unpacked(self, call: Callable[[Any], Tensor]) -> Tensor:
+        """`call` with transformers' model, which meanwhile has its own attention and mixers."""
+
+        def add_changes(_: object, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+            return sum((h @ up.to(h.dtype).T for h, up in self._head_changes(inputs[0])), output)
+
         self._switch(packed=False)
         try:
-            logits: Tensor = self.network(input_ids=input_ids, use_cache=False).logits
-            return logits
+            with self.head.register_forward_hook(add_changes):
+                return call(self.network)
         finally:
             self._switch(packed=True)
 

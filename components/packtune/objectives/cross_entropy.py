@@ -9,7 +9,11 @@ from packtune.packing import Pack
 
 
 def cross_entropy(model: PackedModel, pack: Pack) -> tuple[Tensor, Stats]:
-    return model(pack), {}
+    """An evaluation also gets `accuracy`, the targets that are the model's first choice."""
+    if torch.is_grad_enabled():
+        return model(pack), {}
+    log_probs, hits = model.predictions(pack)
+    return -(log_probs * pack.weights).sum(), {"accuracy": hits.sum()}
 
 
 def balanced_cross_entropy(model: PackedModel, pack: Pack) -> tuple[Tensor, Stats]:

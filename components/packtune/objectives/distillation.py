@@ -14,10 +14,11 @@ from packtune.packing import Pack
 
 def distillation(cfg: DivergenceConfig, teacher: PackedModel) -> Objective:
     """With a share of cross-entropy, `kl` and `cross_entropy` are logged beside the loss."""
+    names = ["kl", "cross_entropy"] * bool(cfg.cross_entropy) + ["accuracy"]
 
     def summed(model: PackedModel, pack: Pack) -> tuple[Tensor, Stats]:
         loss, parts = model.divergence(pack, teacher.teach(pack), partial(_token_losses, cfg))
-        return loss, dict(zip(("kl", "cross_entropy"), parts, strict=False))
+        return loss, dict(zip(names, parts, strict=False))
 
     return Objective(summed)
 
@@ -28,7 +29,10 @@ def _token_losses(cfg: DivergenceConfig, student: Tensor, teacher: Tensor, targe
     p, q = (theirs, ours) if cfg.kl == "forward" else (ours, theirs)
     kl = (p.exp() * (p - q)).sum(dim=-1)
     loss = heat**2 * kl  # The factor keeps the gradient's size as the temperature rises.
-    if not share:
-        return loss[None]
-    hard = cross_entropy(student, targets, reduction="none")
-    return torch.stack([(1 - share) * loss + share * hard, kl, hard])
+    parts = [loss]
+    if share:
+        hard = cross_entropy(student, targets, reduction="none")
+        parts = [(1 - share) * loss + share * hard, kl, hard]
+    if not torch.is_grad_enabled():
+        parts.append((student.argmax(dim=-1) == targets).float())
+    return torch.stack(parts)

@@ -1,7 +1,9 @@
 """Which rows make up each step. That depends on the data, the seed and the batch size alone."""
 
-from bisect import bisect_right
+import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
+from fractions import Fraction
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -29,13 +31,18 @@ class Batch(NamedTuple):
     cursor: Cursor = Cursor()  # where the next step starts
 
 
-def count_steps(data: Dataset, cfg: BatchConfig, epochs: int) -> int:
+def count_steps(data: Dataset, cfg: BatchConfig, epochs: float) -> int:
+    """A part of an epoch ends with the step that holds its last row."""
+    whole, rows = int(epochs), math.ceil(Fraction(str(epochs)) % 1 * len(data))
     if cfg.size:
-        return epochs * -(-len(data) // cfg.size)
+        return whole * -(-len(data) // cfg.size) - (-rows // cfg.size)
     # Each epoch has its own order, and so its own number of steps. Counting them all must stay quick.
     if epochs > (most := min(10_000, max(100, 10**8 // max(len(data), 1)))):
         raise UserError(f"With batch.tokens, train.epochs is at most {most:,} here. Set train.steps.")
-    return sum(len(edges) - 1 for epoch in range(epochs) for _, edges in _cut(data, cfg, Cursor(epoch)))
+    steps = sum(len(edges) - 1 for epoch in range(whole) for _, edges in _cut(data, cfg, Cursor(epoch)))
+    for _, edges in _cut(data, cfg, Cursor(whole)) if rows else ():
+        steps, rows = steps + bisect_left(edges[:-1], rows), rows - edges[-1]
+    return steps
 
 
 def _cut(data: Dataset, cfg: BatchConfig, start: Cursor) -> Iterator[tuple[Ids, list[int]]]:

@@ -1,7 +1,7 @@
 """What surrounds the loop: set-up, ranks, the optimizer, the run's folder and reporting."""
 
 from packtune.training.build import build_model, build_teacher
-from packtune.training.evaluation import evaluate, evaluation_rows
+from packtune.training.evaluation import evaluate
 from packtune.training.optimizer.new_tokens import boost_new_tokens
 from packtune.training.optimizer.update import build_optimizer, clip_gradients, set_learning_rate
 from packtune.training.plan.backoff import Backoff
@@ -24,7 +24,6 @@ __all__ = [
     "build_teacher",
     "clip_gradients",
     "evaluate",
-    "evaluation_rows",
     "microbatches",
     "open_log",
     "open_run",

@@ -1,5 +1,6 @@
 """Build, shard and load a run's model."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,16 +9,19 @@ from torch import nn
 
 from packtune.config import ConfigWithLora
 from packtune.config.model import ModelConfig
+from packtune.errors import UserError
 from packtune.kernels.float8 import float8_linear
-from packtune.kernels.linear import int8_linear
+from packtune.kernels.linear import int8_linear, linear
 from packtune.model import PackedModel
 from packtune.model.check import check_model
 from packtune.model.fused import fuse_layers
 from packtune.model.layers import Linear
 from packtune.model.lora import add_adapters, init_adapters
+from packtune.model.lora.peft import read_adapter
 from packtune.model.packed import compile_layers
-from packtune.model.weights import init_weights, load_weights
+from packtune.model.weights import init_weights, load_weights, open_weights
 from packtune.model.weights.masters import keep_master
+from packtune.model.weights.quantized import quantized_matrices, through_quantized
 from packtune.model.weights.save import export_dtypes, read_layout
 from packtune.training.plan.choose import Plan
 from packtune.training.ranks.sharding import shard
@@ -32,6 +36,11 @@ def build_model(run: Run) -> PackedModel:
     model = assemble_model(run, run.plan, run.new_tokens, run.checkpoint)
     layout = read_layout(run.base / LAYOUT, run.architecture)
     model.export_dtypes = export_dtypes(run.architecture, layout, run.cfg.export.dtype)
+    if kind := run.cfg.train.qat:
+        dtype = model.export_dtypes[run.architecture.embedding]
+        matmul = through_quantized(int8_linear if run.plan.int8 else linear, kind, dtype)
+        for matrix in quantized_matrices(run.architecture):
+            vars(model.get_submodule(matrix.module)).update(matmul=matmul, always_merged=True)
     return model
 
 
@@ -39,7 +48,7 @@ def build_teacher(run: Run) -> PackedModel:
     """The frozen model at `teacher.path`, sharded and computed as the student is."""
     assert run.teacher
     architecture, frozen = run.teacher
-    train = replace(run.cfg.train, float8=False)
+    train = replace(run.cfg.train, float8=False, qat=None)
     cfg = ConfigWithLora(model=ModelConfig(architecture.path), train=train, lora=frozen)
     return assemble_model(replace(run, cfg=cfg, architecture=architecture), run.plan, []).eval()
 
@@ -59,7 +68,9 @@ def assemble_model(setup: Setup, plan: Plan, new_tokens: list[int], saved: Path 
         # With bf16_weights only these keep one: the boost of new tokens would magnify stochastic rounding.
         boosted = new_tokens and (name in tables or name.endswith("row_changes"))
         wanted = boosted or not cfg.train.bf16_weights
-        if wanted and weight.requires_grad and weight.dtype == torch.bfloat16:
+        # A frozen weight keeps one too, so that it is exported with all the bits that it came with.
+        frozen = name in setup.architecture.frozen and not setup.lora
+        if (frozen or (wanted and weight.requires_grad)) and weight.dtype == torch.bfloat16:
             keep_master(name, weight)
 
     if saved and not setup.lora:
@@ -74,6 +85,8 @@ def assemble_model(setup: Setup, plan: Plan, new_tokens: list[int], saved: Path 
     check_model(model)
     if saved and setup.lora:
         load_saved_weights(saved, model.trained_state())
+    elif setup.lora and setup.lora.adapter:
+        start_adapters(setup, model, new_tokens)
 
     for matrix in setup.architecture.matrices if cfg.train.float8 else ():
         model.get_submodule(matrix.module).matmul = float8_linear(emulate=world.device.type == "cpu")  # type: ignore[assignment]
@@ -85,6 +98,18 @@ def assemble_model(setup: Setup, plan: Plan, new_tokens: list[int], saved: Path 
         compile_layers(model)
     fuse_layers(model)
     return model
+
+
+def start_adapters(setup: Setup, model: PackedModel, new_tokens: list[int]) -> None:
+    """Make the adapters what they were before the run's first step."""
+    given: Mapping[str, torch.Tensor] = {}
+    if setup.lora and (folder := setup.lora.adapter):
+        given = read_adapter(
+            folder, setup.architecture, open_weights(setup.architecture, setup.cfg.model.path), new_tokens
+        )
+        if left_out := given.keys() - model.trained_state().keys():
+            raise UserError(f"{folder} has {min(left_out)}. Unset lora.target_modules and train.freeze.")
+    init_adapters(model, setup.cfg.train.seed, given)
 
 
 def _store_in_bf16(model: PackedModel) -> None:

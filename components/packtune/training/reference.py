@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from importlib.metadata import version
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -19,19 +19,27 @@ from packtune.data.store.cache import Cache
 from packtune.data.store.describe import hash_value
 from packtune.data.store.token_store import hash_row
 from packtune.model import PackedModel
-from packtune.model.lora import init_adapters
 from packtune.model.weights import load_weights
 from packtune.objectives.preference import Reference, score_answers
 from packtune.packing import StepRows, pack_step
 from packtune.packing.steps import Batch
-from packtune.training.evaluation import evaluation_rows
+from packtune.training.build import start_adapters
+from packtune.training.evaluation import held_out_steps
 from packtune.training.run.base_digest import BASE_WEIGHTS
 from packtune.training.run.checkpoint import load_saved_weights
 from packtune.training.run.folder import Run
-from packtune.training.run.identity import MODEL_CONFIG
+from packtune.training.run.identity import ADAPTER, MODEL_CONFIG
 
 ROWS_IN_ENTRY = 4096  # of the cache, which is the most that a stop in the middle loses
-DECIDING = (BASE_WEIGHTS, MODEL_CONFIG, "lora.quantize", "train.float8", "train.bf16_weights")
+DECIDING = (
+    BASE_WEIGHTS,
+    MODEL_CONFIG,
+    ADAPTER,
+    "lora.quantize",
+    "train.float8",
+    "train.bf16_weights",
+    "train.qat",
+)
 
 Scores = dict[int, list[float]]  # by a row's key, the log-probabilities of its two answers
 
@@ -88,8 +96,8 @@ def _new_rows(run: Run) -> Iterator[tuple[list[int], list[Batch]]]:
         epochs += math.ceil(max(list(map(len, data.sources)) / draws))
     steps: Iterable[Batch]
     for steps in (
-        islice(StepRows(data, run.cfg.batch, epochs=epochs), run.state.steps),
-        evaluation_rows(run) or (),
+        islice(StepRows(data, run.cfg.batch, epochs=epochs), run.state.steps - run.state.schedule_start),
+        chain(*held_out_steps(run.eval_data, run.plan.batch, run.world).values()),
     ):
         keys: list[int] = []
         batches: list[Batch] = []
@@ -118,9 +126,9 @@ def _score(run: Run, model: PackedModel, batch: Batch) -> Scores:
 
 @contextmanager
 def _at_its_start(run: Run, model: PackedModel, checkpoint: Path) -> Iterator[None]:
-    """Give a resumed model the base's weights, or adapters that add nothing, for a while."""
+    """Give a resumed model the base's weights, or its first adapters, for a while."""
     if run.lora:
-        init_adapters(model, run.cfg.train.seed)
+        start_adapters(run, model, run.new_tokens)
     else:
         load_weights(model, run.cfg.model.path)
     run.world.barrier()  # Loading may take longer than a collective waits.

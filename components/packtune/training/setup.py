@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from packtune.config import Config, DistillConfig, DpoConfig
+from packtune.config.adapter_file import read_adapter_config
 from packtune.config.data import TokenizerConfig
 from packtune.config.model import LoraConfig
 from packtune.config.model_file import stated_context
@@ -16,8 +17,11 @@ from packtune.data.tokenizer import NoTokenizer
 from packtune.errors import UserError
 from packtune.kernels.device import has_compiler
 from packtune.model import Architecture, read_architecture, scheduling_cost
-from packtune.model.lora import adapted_matrices
+from packtune.model.architecture import freeze
+from packtune.model.lora import adapted_matrices, adapted_tables
+from packtune.model.lora.peft import trained_tokens
 from packtune.model.weights import open_weights
+from packtune.model.weights.quantized import quantized_matrices
 from packtune.model.weights.vocabulary import grow_vocabulary, untrained_tokens
 from packtune.packing import count_steps
 from packtune.packing.prefixes import shared_lengths
@@ -67,18 +71,42 @@ class Setup:
     def count_steps(self) -> int:
         return self.cfg.train.steps or count_steps(self.data, self.cfg.batch, self.cfg.train.epochs)
 
+    @property
+    def adapter_tokens(self) -> list[int]:
+        return _adapter_tokens(self.cfg)
+
     def untrained_tokens(self) -> list[int]:
-        """The chat template's tokens that the base model has yet to learn."""
+        """The chat template's and the user's tokens that the base model has yet to learn."""
         if self.cfg.model.init == "random" or not self.cfg.teaches_tokens:
             return []
-        weights = open_weights(self.architecture, self.cfg.model.path)
-        return untrained_tokens(self.architecture, weights, self.tokenizer, self.data)
+        architecture, weights = self.architecture, open_weights(self.architecture, self.cfg.model.path)
+        tokens = sorted(
+            {*untrained_tokens(architecture, weights, self.tokenizer, self.data), *self.adapter_tokens}
+        )
+        need = f"The model has yet to learn {self.tokenizer.decode(tokens)}"
+        if tokens and architecture.frozen & {architecture.embedding, architecture.head}:
+            raise UserError(f"{need}, so its embedding and head cannot be frozen. Narrow train.freeze.")
+        if tokens and self.lora and adapted_tables(self.lora, architecture):
+            raise UserError(
+                f"{need}. Those rows are trained whole, and peft cannot hold that beside an adapter on the "
+                "same table. Take embed_tokens and lm_head out of lora.target_modules."
+            )
+        return tokens
+
+
+def _adapter_tokens(cfg: Config) -> list[int]:
+    """Those whose rows `lora.adapter` has trained."""
+    return (
+        trained_tokens(read_adapter_config(cfg.adapters.adapter))
+        if cfg.adapters and cfg.adapters.adapter
+        else []
+    )
 
 
 def read_model(cfg: Config, device: torch.device | None) -> Architecture:
     """The model's architecture, once it is known to work with these settings, on this `device` or on any."""
     check_loggers(cfg.log)
-    architecture = read_architecture(cfg.model.path)
+    architecture = freeze(read_architecture(cfg.model.path), cfg.train.freeze)
     if device and cfg.train.compile and not has_compiler(device):
         raise UserError(
             "train.compile needs a compiler and Python's headers, and on a GPU Triton. Install g++ (or set "
@@ -94,6 +122,13 @@ def read_model(cfg: Config, device: torch.device | None) -> Architecture:
         )
     if cfg.train.float8:
         _check_float8(architecture, device)
+    if cfg.train.qat:
+        quantized_matrices(architecture)
+    if (cfg.train.patience or cfg.log.samples) and not (
+        cfg.data.eval or cfg.data.eval_share or cfg.data.split
+    ):
+        key = "train.patience" if cfg.train.patience else "log.samples"
+        raise UserError(f"{key} needs held-out rows. Set data.eval or data.eval_share.")
     return architecture
 
 
@@ -133,7 +168,8 @@ def set_up(
     """Load the tokenizer, and prepare the data or find it in the cache."""
     cfg = cfg.for_context(stated_context(architecture.config))
     tokenizer = load_tokenizer(cfg.tokenizer, cfg.model.path)
-    architecture = grow_vocabulary(architecture, tokenizer.rows_needed(architecture.vocab_size))
+    rows = max([tokenizer.rows_needed(architecture.vocab_size), *(i + 1 for i in _adapter_tokens(cfg))])
+    architecture = grow_vocabulary(architecture, rows)
     teacher = read_teacher(cfg, tokenizer, architecture) if isinstance(cfg, DistillConfig) else None
     options: dict[str, Any] = {"vocab_size": architecture.vocab_size, "split_by_position": split_by_position}
     datasets = load_data(cfg.data, stages(cfg, tokenizer), cfg.train.seed, not world.is_main, **options)

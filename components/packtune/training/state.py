@@ -1,12 +1,14 @@
 """How far a run has come: all that a checkpoint holds besides tensors."""
 
 import json
+import math
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from types import UnionType
 from typing import Any, get_args, get_origin
 
 from packtune.atomic import drafting
+from packtune.config.training import Period, epochs_in
 from packtune.errors import UserError
 from packtune.packing import Step
 from packtune.packing.steps import Cursor
@@ -41,6 +43,23 @@ class RunState:
     recipe_code: str = ""  # the digest of the recipe and the user's modules that it imports
     default_dir: str = ""  # the default output_dir of the command that started the run, if it named none
     split_by_position: bool = True  # how format 1 held rows out, which a run must keep to
+    epoch_rows: int = 0  # rows in an epoch
+    step_rows: int = 0  # and in the last step
+    first_step: int = 0  # in a branch, the steps that were done before it
+    schedule_start: int = 0  # the steps that came before this data, and before the schedule
+    best_step: int = 0  # that of the lowest eval_loss so far
+    best_loss: float | None = None
+    misses: int = 0  # evaluations since then
+    patience: int | None = None
+    origin: dict[str, Any] = field(default_factory=dict)  # the base model and the data, for the model card
+
+    @property
+    def epochs(self) -> float:
+        return self.epoch + self.row / (self.epoch_rows or 1)
+
+    @property
+    def is_out_of_patience(self) -> bool:
+        return self.patience is not None and self.misses >= self.patience
 
     @property
     def cursor(self) -> Cursor:
@@ -52,12 +71,21 @@ class RunState:
             step=self.step + 1,
             epoch=int(step.batch.cursor.epoch),
             row=int(step.batch.cursor.row),
+            step_rows=step.rows,
             total_valid_tokens=self.total_valid_tokens + int(step.valid_tokens),
             total_loss_tokens=self.total_loss_tokens + int(step.loss_tokens),
         )
 
-    def is_due(self, every: int | None) -> bool:
-        """Whether the step just done is a multiple of `every`, or the last."""
+    def evaluated(self, loss: float) -> "RunState":
+        if loss < (math.inf if self.best_loss is None else self.best_loss):
+            return replace(self, best_step=self.step, best_loss=loss, misses=0)
+        return replace(self, misses=self.misses + 1)
+
+    def is_due(self, every: Period) -> bool:
+        """Whether the step just done reached a multiple of `every`, or was the last."""
+        if isinstance(every, str):
+            rows, period = self.epoch * self.epoch_rows + self.row, epochs_in(every) * self.epoch_rows
+            return self.step == self.steps or rows // period > (rows - self.step_rows) // period
         return self.step == self.steps or (every is not None and self.step % every == 0)
 
 

@@ -48,8 +48,14 @@ class Dataset:
     source goes on where the last epoch left it. Without a `seed` nothing is shuffled.
     """
 
-    def __init__(self, sources: Sequence[RowSource], weights: Sequence[float] = (), seed: int | None = None):
-        self.sources, self.weights, self.seed = sources, weights, seed
+    def __init__(
+        self,
+        sources: Sequence[RowSource],
+        weights: Sequence[float] = (),
+        seed: int | None = None,
+        names: Sequence[str] = (),
+    ):
+        self.sources, self.weights, self.seed, self.names = sources, weights, seed, names
         self._starts = list(accumulate(map(len, sources), initial=0))
         tokens = [source.row_tokens for source in sources]
         self.row_tokens = tokens[0]  # for each row, the tokens of all its samples

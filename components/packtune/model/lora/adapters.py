@@ -1,7 +1,7 @@
 """Freeze a model, and put trained low-rank adapters beside its linear layers and experts."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import dropout
 from torch.utils.checkpoint import checkpoint
 
-from packtune.config.model import ALL_LINEAR, LoraConfig
+from packtune.config.model import ALL_LINEAR, TABLES, LoraConfig
 from packtune.errors import UserError
 from packtune.kernels.linear import ONEDNN_TYPES, grouped_linear, int8_linear, linear, linear_plus
 from packtune.kernels.nf4 import NF4Matrix
@@ -25,18 +25,24 @@ Matmul = Callable[[Tensor, Tensor], Tensor]
 
 
 def adapted_matrices(cfg: LoraConfig, architecture: Architecture) -> list[Matrix]:
-    adaptable = [matrix for matrix in architecture.matrices if matrix.adaptable]
-    if cfg.target_modules == [ALL_LINEAR] and adaptable:
+    adaptable = [m for m in architecture.matrices if m.adaptable and m.name not in architecture.frozen]
+    names, wanted = {matrix.short_name for matrix in adaptable}, set(cfg.target_modules) - TABLES
+    if ALL_LINEAR in wanted and adaptable:
         return adaptable
-    names, wanted = {matrix.short_name for matrix in adaptable}, set(cfg.target_modules)
     if "gate_up_proj" in names and wanted >= {"gate_proj", "up_proj"}:  # The two are one fused matrix.
         wanted = wanted - ({"gate_proj", "up_proj"} - names) | {"gate_up_proj"}
     elif "gate_up_proj" not in names and wanted & names:  # Many models do without these.
         wanted -= {"gate_proj", "in_proj"} - names
     if unknown := wanted - names:
-        remedy = f"Set lora.target_modules from {sorted(names)}."
+        remedy = f"Set lora.target_modules from {sorted(names | TABLES)}."
         raise UserError(f"The model has no {min(unknown)} that LoRA can adapt. {remedy}")
     return [matrix for matrix in adaptable if matrix.short_name in wanted]
+
+
+def adapted_tables(cfg: LoraConfig, architecture: Architecture) -> set[str]:
+    """Of the embedding's and the head's weights. If they are tied, either name gives both one adapter."""
+    tables = {"embed_tokens": architecture.embedding, "lm_head": architecture.head}
+    return {tables[name] for name in TABLES.intersection(cfg.target_modules)} - architecture.frozen
 
 
 def adapter_module(matrix: Matrix) -> str:
@@ -51,19 +57,20 @@ def merge(weight: Tensor, matrix: Matrix, a: Tensor, b: Tensor, scale: float) ->
 
 
 class LowRank(nn.Module):
-    """x W^T, and where W is adapted, plus alpha / rank * dropout(x) A^T B^T.
+    """x W^T, and where W is adapted, plus scale * dropout(x) A^T B^T.
 
     Merging B A into W first would be quicker, but in bf16 it would round small updates away.
     """
 
     quantized: NF4Matrix | None = None  # in place of W
     export_dtype: torch.dtype | None = None  # while set, it computes with the very weight that is exported
+    always_merged = False  # as it must be, if the matmul quantizes the weight
     lora_A: Tensor | None
     lora_B: Tensor | None
 
     def set_up(self, matrix: Matrix, cfg: LoraConfig, adapted: bool) -> None:
         self.matrix, self.transposed = matrix, matrix.transposed
-        self.scale, self.dropout = cfg.alpha / cfg.rank, cfg.dropout
+        self.scale, self.dropout = cfg.scale, cfg.dropout
         stack = [matrix.experts] if matrix.experts else []
         for name, shape in (("lora_A", [cfg.rank, matrix.inputs]), ("lora_B", [matrix.outputs, cfg.rank])):
             weight = nn.Parameter(torch.empty(stack + shape, device="meta"))
@@ -71,20 +78,21 @@ class LowRank(nn.Module):
 
     def multiply(self, x: Tensor, weight: Tensor, matmul: Matmul, narrow_matmul: Matmul) -> Tensor:
         """The output for W, which is `weight` unless it is quantized. `narrow_matmul` is for the adapter."""
-        a, b = self.lora_A, self.lora_B
+        a, b, merged = self.lora_A, self.lora_B, self.export_dtype or self.always_merged
 
         def frozen(x: Tensor) -> Tensor:
             dtype = torch.float32 if self.export_dtype else x.dtype
             whole = self.quantized.decoded(dtype) if self.quantized else weight
+            if merged and a is not None and b is not None:
+                whole = merge(whole, self.matrix, a, b, self.scale)
             if self.export_dtype:
-                whole = whole if a is None or b is None else merge(whole, self.matrix, a, b, self.scale)
                 whole = dithered(whole, self.export_dtype, self.matrix.name)
             return matmul(x, (whole.mT if self.transposed else whole).to(x.dtype))
 
         # Backward decodes a quantized matrix again, rather than keep it.
         options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": False}
         output: Tensor = checkpoint(frozen, x, **options) if self.quantized else frozen(x)
-        if self.export_dtype or a is None or b is None:
+        if merged or a is None or b is None:
             return output
         narrow, up = self.factors(x, a, b, narrow_matmul)
         return output.addmm_(narrow, up.T) if up.ndim == 2 else output.add_(narrow_matmul(narrow, up))
@@ -135,15 +143,22 @@ def add_adapters(model: PackedModel, cfg: LoraConfig, tokens: Sequence[int] = ()
         width = architecture.shapes[name][1]
         table = model.get_submodule(name.removesuffix(".weight"))
         table.row_changes = nn.Parameter(torch.empty(len(tokens), width, device="meta"))
+    for name in adapted_tables(cfg, architecture):
+        (rows, width), table = architecture.shapes[name], model.get_submodule(name.removesuffix(".weight"))
+        table.table_lora_A = nn.Parameter(torch.empty(cfg.rank, width, device="meta"))
+        table.table_lora_B = nn.Parameter(torch.empty(rows, cfg.rank, device="meta"))
+        table.lora_scale = cfg.scale  # type: ignore[assignment]
     for table in (model.network.get_input_embeddings(), model.head) if tokens else ():
         table.register_buffer("row_ids", torch.tensor(tokens), persistent=False)
     model.train()
 
 
-def init_adapters(model: PackedModel, seed: int) -> None:
-    """Start as peft does, with random A and all else zero, the same on any number of ranks."""
+def init_adapters(model: PackedModel, seed: int, given: Mapping[str, Tensor] | None = None) -> None:
+    """Start those that are not `given` as peft does, with random A and all else zero, on any ranks alike."""
     for name, weight in model.named_parameters():
-        if weight.requires_grad:
+        if given and name in given:
+            fill(name, weight, given[name])
+        elif weight.requires_grad:
             bound = 1 / math.sqrt(weight.shape[-1]) if name.endswith("lora_A") else 0.0
             generator = named_generator(seed, name)
             fill(name, weight, torch.empty(weight.shape).uniform_(-bound, bound, generator=generator))

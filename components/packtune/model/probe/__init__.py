@@ -77,7 +77,8 @@ def _settings(config: dict[str, Any]) -> Any:
             "packtune runs no code that comes with a model"
         )
     method = (config.get("quantization_config") or {}).get("quant_method", "bitsandbytes")
-    if config.get("quantization_config") and method not in DECODED:
+    is_intx = method == "torchao" and "'IntxWeightOnlyConfig'" in str(config["quantization_config"])
+    if config.get("quantization_config") and method not in DECODED and not is_intx:
         raise Unsupported(
             f"its weights are quantized with {method} (quantization_config). Give the unquantized model "
             "instead, and to train in 4 bits run lora_sft with lora.quantize=nf4"

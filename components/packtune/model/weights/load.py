@@ -104,12 +104,14 @@ def _check_sizes(architecture: Architecture, path: str, group: Group, tensors: l
         raise UserError(f"{path}: {name} is {dtype} {list(shape)}, but should be floats {expected}.")
 
 
-def load_weights(model: PackedModel, path: str) -> None:
-    """Fill the weights from safetensors. Where it can, a rank reads only its own shard."""
+def load_weights(model: PackedModel, source: str | Weights) -> None:
+    """Fill the weights, from a path or as they are given. Where it can, a rank reads only its own shard."""
     weights, device = model.weights(), model.head.weight.device
     modules: list[Any] = list(model.modules())
     quantized = {module.matrix.name: module for module in modules if hasattr(module, "matrix")}
-    for name, read in open_weights(model.architecture, path).items():
+    for name, read in (
+        open_weights(model.architecture, source) if isinstance(source, str) else source
+    ).items():
         if name in weights:
             fill(name, weights[name], read())
         else:  # QLoRA gave it no memory. Every rank holds it whole, in NF4.

@@ -15,6 +15,7 @@ from packtune.hub import INDEX, tensor_names
 from packtune.kernels.quiet import quietly
 from packtune.kernels.rounding import dithered
 from packtune.model.architecture import Architecture, first_names
+from packtune.model.weights import quantized
 from packtune.model.weights.layout import Group
 from packtune.model.weights.load import FLOATS, Weights, weight_groups
 from packtune.model.weights.stored import Layout, Stored, stored_tensors
@@ -64,15 +65,24 @@ def export_dtypes(architecture: Architecture, stored: Layout, choice: str) -> di
 
 
 def save_weights(
-    folder: Path, architecture: Architecture, stored: Layout, trained: Weights, dtypes: dict[str, torch.dtype]
+    folder: Path,
+    architecture: Architecture,
+    stored: Layout,
+    trained: Weights,
+    dtypes: dict[str, torch.dtype],
+    qat: str | None = None,
 ) -> None:
     """Write `stored` as safetensors, a file at a time, with the `trained` weights in place of their own."""
     from huggingface_hub import split_state_dict_into_shards_factory
+
+    coded = {matrix.name for matrix in quantized.quantized_matrices(architecture)} if qat else set()
 
     def tensors(group: Group) -> dict[str, Tensor]:
         name = group.names[0]
         if name in trained:
             weights = {key: exported(key, trained[key](), dtypes[key]) for key in group.names}
+            if qat and name in coded:  # transformers finds these only under the model's own names.
+                return {key: quantized.quantize(x, qat) for key, x in weights.items()}
             files = group.to_files(weights, stored)
             # transformers reads stacked experts either way round, but other programs want the base model's.
             files |= {key: x.mT for key, x in files.items() if x.ndim == 3 and x.shape != stored[key].shape}
@@ -89,11 +99,13 @@ def save_weights(
     groups = {next(iter(group.keys)): group for group in weight_groups(architecture, stored)}
     options = {"filename_pattern": "model{suffix}.safetensors", "max_shard_size": SHARD_BYTES}
     split = split_state_dict_into_shards_factory(groups, get_storage_size=size, **options)  # type: ignore[arg-type]
+    files: dict[str, str] = {}
     for file, keys in split.filename_to_tensors.items():
         content = {key: x for first in keys for key, x in tensors(groups[first]).items()}
-        save_file(content, folder / file, {"format": "pt"})
+        content, metadata = quantized.flatten(content, coded) if qat else (content, {})
+        save_file(content, folder / file, {"format": "pt"} | metadata)
+        files |= dict.fromkeys(content, file)
     if split.is_sharded:
-        files = {key: file for first, file in split.tensor_to_filename.items() for key in groups[first].keys}
         write_json(folder / INDEX, {"metadata": split.metadata, "weight_map": files})
 
 

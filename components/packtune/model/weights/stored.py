@@ -1,4 +1,4 @@
-"""The tensors in a model's safetensors files. Those in MXFP4 or FP8 are decoded as they are read."""
+"""The tensors in a model's safetensors files. Quantized ones are decoded as they are read."""
 
 from collections.abc import Callable, Mapping
 from functools import cache, partial
@@ -51,6 +51,12 @@ def stored_tensors(files: Mapping[str, Path], config: Mapping[str, Any]) -> dict
             decode = partial(_decode_mxfp4, read, key, scales)
             stored[key.removesuffix("_blocks")] = Stored(shape, torch.bfloat16, decode)
             del stored[key], stored[scales]
+        elif key.endswith("._weight_qdata"):  # as train.qat exports them
+            parts = [key.replace("_qdata", end) for end in ("_qdata", "_scale", "_zero_point")]
+            decode = partial(_decode_intx, read, *parts)
+            stored[key.replace("_weight_qdata", "weight")] = Stored(shape, stored[parts[1]].dtype, decode)
+            for part in parts:
+                del stored[part]
         elif dtype.itemsize == 1 and (found := [key + end for end in FP8_SCALES if key + end in stored]):
             decode = partial(_decode_fp8, read, key, found[0], quantization.get("weight_block_size"))
             stored[key] = Stored(shape, torch.bfloat16, decode)
@@ -73,3 +79,10 @@ def _decode_fp8(read: Callable[[str], Tensor], weight: str, scales: str, block: 
         for axis, size in zip((-2, -1), block, strict=True):
             factors = factors.repeat_interleave(size, dim=axis).narrow(axis, 0, values.shape[axis])
     return values.mul_(factors.view(*factors.shape, *[1] * (values.ndim - factors.ndim)))
+
+
+def _decode_intx(read: Callable[[str], Tensor], values: str, scales: str, zeros: str) -> Tensor:
+    """Each group of a row has a scale and a zero point."""
+    factors = read(scales)[..., None]
+    groups: Tensor = read(values).int().unflatten(1, (factors.shape[1], -1)) - read(zeros)[..., None]
+    return (groups.to(factors.dtype) * factors).flatten(1)

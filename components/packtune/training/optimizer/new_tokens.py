@@ -22,7 +22,7 @@ def boost_new_tokens(optimizer: Optimizer, model: PackedModel, run: Run) -> None
 
     An untrained stop token can be 20 nats from being said, which a fine-tuning rate would not close in time.
     """
-    if not (tokens := run.new_tokens):
+    if not (tokens := [token for token in run.new_tokens if token not in run.adapter_tokens]):
         return
     run.world.say(f"Taking longer steps on tokens new to the model: {run.tokenizer.decode(tokens)}")
 
@@ -36,7 +36,7 @@ def boost_new_tokens(optimizer: Optimizer, model: PackedModel, run: Run) -> None
     for name, rms in run.remember("embedding_rms", root_mean_squares).items():
         weight = model.get_parameter(name.replace("weight", "row_changes") if run.lora else name)
         if weight.requires_grad and rates.get(weight):
-            rows = range(len(tokens)) if run.lora else tokens
+            rows = list(map(run.new_tokens.index, tokens)) if run.lora else tokens
             _boost(optimizer, weight, rows, PACE * rms / rates[weight], run.state.step)
 
 

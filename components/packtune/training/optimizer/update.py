@@ -14,6 +14,7 @@ from packtune.kernels.rounding import as_matrix
 from packtune.model.weights.masters import master_of, read_rows, write_rows
 from packtune.training.optimizer.adamw import LowPrecisionAdamW
 from packtune.training.ranks.gradients import gradients_of, sum_gradients_in_fp32
+from packtune.training.state import RunState
 
 
 def build_optimizer(
@@ -76,17 +77,21 @@ def learning_rate(cfg: OptimizerConfig, step: int, steps: int, peak: float | Non
 
     These are transformers' curves, but the first step of a warm-up has half the second's rate, not zero.
     """
-    done, peak = step - 1, cfg.lr if peak is None else peak
+    done, peak, floor = step - 1, cfg.lr if peak is None else peak, cfg.min_lr / cfg.lr
     warmup = int(cfg.warmup) if cfg.warmup >= 1 else min(math.ceil(cfg.warmup * steps), steps - 1)
     if done < warmup:
         return peak * max(done, 0.5) / warmup
-    progress = (done - warmup) / (steps - warmup)
-    decay = {"constant": 1.0, "linear": 1 - progress, "cosine": math.cos(math.pi * progress / 2) ** 2}
-    return peak * decay[cfg.schedule]
+    decay = steps - warmup
+    if cfg.schedule == "wsd":
+        decay = min(decay, int(cfg.decay) if cfg.decay >= 1 else math.ceil(cfg.decay * steps))
+    left = min((steps - done) / decay, 1)
+    curve = {"constant": 1.0, "cosine": math.sin(math.pi * left / 2) ** 2}.get(cfg.schedule, left)
+    return peak * (floor + (1 - floor) * curve)
 
 
-def set_learning_rate(optimizer: Optimizer, cfg: OptimizerConfig, step: int, steps: int) -> float:
+def set_learning_rate(optimizer: Optimizer, cfg: OptimizerConfig, state: RunState) -> float:
     """Put each group on the schedule, from the rate that it had at first. Returns the first group's rate."""
+    step, steps = state.step - state.schedule_start, state.steps - state.schedule_start
     for group in optimizer.param_groups:
         group["lr"] = learning_rate(cfg, step, steps, group.setdefault("initial_lr", group["lr"]))
     return float(optimizer.param_groups[0]["lr"])

@@ -152,7 +152,8 @@ def _footprint(setup: Setup, compiled: bool) -> Footprint:
     sharding = world.size, world.replicas, bool(cfg.parallel.reduce_once)
     state = setup.lora, cfg.train.bf16_weights, cfg.optimizer.state == "8bit"
     extras = fused.usable(world.device), setup.teacher, setup.has_pairs
-    return Footprint(setup.architecture, dtype, on_gpu, flash, compiled, *sharding, *state, *extras)
+    footprint = Footprint(setup.architecture, dtype, on_gpu, flash, compiled, *sharding, *state, *extras)
+    return replace(footprint, qat=bool(cfg.train.qat))
 
 
 def _describe(plan: Plan, setup: Setup) -> list[str]:

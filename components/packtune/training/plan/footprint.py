@@ -9,7 +9,7 @@ from packtune.config.model import LoraConfig
 from packtune.kernels.cross_entropy import CHUNK_LOGITS, GPU_CHUNK_LOGITS
 from packtune.kernels.tiled_attention import KEPT_KEYS
 from packtune.model.architecture import Architecture, Layer
-from packtune.model.lora import adapted_matrices
+from packtune.model.lora import adapted_matrices, adapted_tables
 
 NF4_BYTES = 0.53  # of a weight, with its share of the scales
 
@@ -32,6 +32,7 @@ class Footprint:
     fused: bool = False
     teacher: tuple[Architecture, LoraConfig] | None = None
     keeps_probs: bool = False  # as a preference loss does, unless layers are checkpointed
+    qat: bool = False
 
     @property
     def layers(self) -> int:
@@ -44,7 +45,8 @@ class Footprint:
         # Backward holds gradients as large as one layer's activations, and those too if it recomputes them.
         working = max(each) * (2 if checkpoint_layers else 1)
         activations = inputs + sum(each[checkpoint_layers:]) + max(working, self._loss(tokens))
-        if self.keeps_probs and not (checkpoint_layers or self.lora):
+        trains_head = not self.lora or self.architecture.head in self._adapted_tables
+        if self.keeps_probs and trains_head and not checkpoint_layers:
             activations += tokens * self.architecture.vocab_size * self.dtype.itemsize
         if teacher := self._teacher:  # It runs first, one layer at a time, and leaves its last states.
             layer = max(teacher._layer(layer, tokens) for layer in teacher.architecture.layers)
@@ -64,7 +66,7 @@ class Footprint:
         """The weights, their gradients and the optimizer's moments."""
         weight, parameters = 2 if self.bf16_weights else 4, self.architecture.parameters
         sharded = self._trained * (weight + 4 + (2 if self.eight_bit else 2 * weight))
-        sharded += (parameters - self._quantized) * self.dtype.itemsize if self.lora else 0
+        sharded += (parameters - self._quantized) * self.dtype.itemsize if self.lora else 4 * self._frozen
         teacher = self._teacher.resident if self._teacher else 0
         return self._quantized * NF4_BYTES + sharded / (self.ranks // self.replicas) + teacher
 
@@ -90,18 +92,28 @@ class Footprint:
     @cached_property
     def _trained(self) -> int:
         if not self.lora:
-            return self.architecture.parameters
+            return self.architecture.parameters - self._frozen
         adapted = adapted_matrices(self.lora, self.architecture)
-        return self.lora.rank * sum((m.inputs + m.outputs) * max(m.experts, 1) for m in adapted)
+        tables = sum(sum(self.architecture.shapes[name]) for name in self._adapted_tables)
+        return self.lora.rank * (tables + sum((m.inputs + m.outputs) * max(m.experts, 1) for m in adapted))
+
+    @cached_property
+    def _frozen(self) -> int:
+        return sum(self.architecture.shapes[name].numel() for name in self.architecture.frozen)
+
+    @cached_property
+    def _adapted_tables(self) -> set[str]:
+        return adapted_tables(self.lora, self.architecture) if self.lora else set()
 
     @cached_property
     def _transient(self) -> int:
         """A microbatch makes a new gradient of the head, the embedding and each matrix. QLoRA decodes one."""
         largest = max((matrix.size for matrix in self.architecture.matrices), default=0)
+        head = self.architecture.vocab_size * self.architecture.hidden_size * (4 + self.dtype.itemsize)
         if self.lora:
-            return 10 * largest if self.lora.quantize else 0
-        head = self.architecture.vocab_size * self.architecture.hidden_size
-        return head * (4 + self.dtype.itemsize) + 2 * largest * self.dtype.itemsize
+            merges = self.lora.quantize or self.qat
+            return 10 * largest * bool(merges) + head * (self.architecture.head in self._adapted_tables)
+        return head + 2 * largest * self.dtype.itemsize
 
     def _layer(self, layer: Layer, tokens: int) -> float:
         """What one layer keeps for backward."""
@@ -117,7 +129,7 @@ class Footprint:
             eager = (eager + 2 * size * layer.activations) / 3
         activations = size * layer.activations if self.compiled and layer.activations else eager
         is_cast = self.bf16_weights and size == 4 and not self.lora  # Backward keeps the fp32 copies.
-        casts = is_cast * sum(matrix.size for matrix in layer.matrices)
+        casts = (is_cast or self.qat) * sum(matrix.size for matrix in layer.matrices)  # or the quantized
         return tokens * (activations + size * tiled) + size * casts
 
     def _loss(self, tokens: int) -> int:

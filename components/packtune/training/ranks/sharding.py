@@ -38,7 +38,7 @@ def shard(model: PackedModel, world: World) -> None:
         # The loss is already divided by the count of all ranks, so gradients are summed.
         sharded.set_gradient_divide_factor(1.0)
         sharded.set_force_sum_reduction_for_comms(True)
-    for method in ("log_probs", "divergence", "teach", "logits", "unpacked_logits"):
+    for method in ("log_probs", "predictions", "divergence", "teach", "logits", "unpacked"):
         register_fsdp_forward_method(model, method)
 
 

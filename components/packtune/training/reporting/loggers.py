@@ -33,11 +33,13 @@ def open_loggers(
             writers.append(stack.enter_context(wandb_writer(cfg.wandb_project, output_dir, settings)))
 
         def log(metrics: dict[str, Any]) -> None:
-            numbers = {name: value for name, value in metrics.items() if value is not None}
-            step, initial_loss = numbers.pop("step"), numbers.pop("initial_eval_loss", None)
+            # Samples quote the data, so they stay on this machine.
+            numbers = {name: x for name, x in metrics.items() if x is not None and not isinstance(x, list)}
+            step, before = numbers.pop("step"), [name for name in numbers if name.startswith("initial_")]
+            initial = {name.removeprefix("initial_"): numbers.pop(name) for name in before}
             for write in writers:
-                if initial_loss is not None:
-                    write(0, {"eval_loss": initial_loss})
+                if initial:
+                    write(step - 1, initial)
                 write(step, numbers)
 
         yield log

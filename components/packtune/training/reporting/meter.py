@@ -43,6 +43,7 @@ class Meter:
         self.architecture, self.world = model.architecture, world
         pairs = [(m.matrix, m.lora_A) for m in model.modules() if isinstance(m, LowRank)]
         self.adapters = sum(a.shape[-2] * (m.inputs + m.outputs) * m.uses for m, a in pairs if a is not None)
+        self.adapters += sum(w.numel() for name, w in model.named_parameters() if "table_lora_A" in name)
         self.peak = peak_tflops(device_name(world.device), model.dtype)
         self.started = self.data_wait = 0.0
 
@@ -64,6 +65,7 @@ class Meter:
         seconds = time.perf_counter() - self.started
         tflops = step_flops(self.architecture, step, self.adapters) / seconds / self.world.size / 1e12
         return {
+            "epoch": state.epochs,
             "rows": step.rows,
             "microbatches": len(step.packs),
             "split_samples": step.split_samples,

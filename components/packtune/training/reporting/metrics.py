@@ -38,6 +38,9 @@ def open_log(cfg: Config, folder: Path, state: RunState, world: World) -> Iterat
             with writing(folder / METRICS), (folder / METRICS).open("ab") as file:
                 file.write(orjson.dumps(metrics) + b"\n")  # orjson writes NaN and infinity as null.
             log_elsewhere(metrics)
+            for key, step in (("initial_samples", metrics["step"] - 1), ("samples", metrics["step"])):
+                for each in metrics.get(key, ()):
+                    world.say("After step {}, {row}: {prompt_end!r}\n  -> {answer!r}".format(step, **each))
             show(metrics["step"], "loss {loss:.3f}, {valid_tokens_per_sec:,.0f} tokens/s".format(**metrics))
 
         yield log

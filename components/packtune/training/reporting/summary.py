@@ -6,9 +6,10 @@ from pathlib import Path
 from statistics import fmean
 
 from packtune.training.reporting.history import METRICS, Line, read_metrics
+from packtune.training.state import RunState
 
 
-def summarize(output_dir: Path, model_step: int = 0) -> str:
+def summarize(output_dir: Path, state: RunState = RunState()) -> str:
     """The closing text for the run in `output_dir`. Draws `metrics.png` there if matplotlib is installed."""
     lines = read_metrics(output_dir / METRICS)
     if not lines:
@@ -25,22 +26,31 @@ def summarize(output_dir: Path, model_step: int = 0) -> str:
         "Training loss": f"{start:.3f} -> {end:.3f}",
     }
     if held_out := held_out_losses(lines):
-        latest = max(held_out)
-        facts["Held-out loss"] = " -> ".join(f"{held_out[n]:.3f}" for n in sorted({0, latest} & {*held_out}))
-        if latest < max(model_step, last["step"]):  # The recipe left its loop early.
+        ends = sorted({lines[0]["step"] - 1, latest := max(held_out)} & {*held_out})
+        facts["Held-out loss"] = " -> ".join(f"{held_out[step]:.3f}" for step in ends)
+        if latest < max(state.step, last["step"]):  # The recipe left its loop early.
             facts["Held-out loss"] += f" after step {latest:,}; the final model was not evaluated"
+    if state.is_out_of_patience and state.step < state.steps:
+        facts["Stopped early"] = (
+            f"no new best in {state.misses} evaluations; {state.steps:,} steps were planned"
+        )
     if find_spec("matplotlib"):
         plot(lines, output_dir / "metrics.png")
         facts["Plot"] = str(output_dir / "metrics.png")
     for name in ("model", "adapter"):
         if (output_dir / name).is_dir():
             facts[name.title()] = str(output_dir / name)
+    if state.best_step and (output_dir / "best").is_dir():
+        facts["Best model"] = (
+            f"{output_dir / 'best'}: step {state.best_step:,}, held-out loss {state.best_loss:.3f}"
+        )
     return "\n".join(f"{name:<14} {fact}" for name, fact in facts.items())
 
 
 def held_out_losses(lines: list[Line]) -> dict[int, float]:
-    """By step, with 0 for the model before training."""
-    losses = {0: lines[0].get("initial_eval_loss")} | {line["step"]: line.get("eval_loss") for line in lines}
+    """By the steps that were done."""
+    losses = {lines[0]["step"] - 1: lines[0].get("initial_eval_loss")}
+    losses |= {line["step"]: line.get("eval_loss") for line in lines}
     return {step: loss for step, loss in losses.items() if isinstance(loss, int | float)}
 
 

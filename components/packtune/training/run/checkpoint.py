@@ -9,6 +9,7 @@ import re
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -37,18 +38,31 @@ FORMAT_1_HYBRID_NAMES = {"embed_tokens": "embeddings", "model.norm.": "model.nor
 Parts = dict[str, tuple[int, Tensor]]  # of each tensor, where this rank's shard starts, and the shard
 
 
-def checkpoint_path(output_dir: Path, step: int) -> Path:
-    return output_dir / "checkpoints" / f"step-{step:06d}"
+def checkpoint_path(output_dir: Path, step: int, kind: str = "step") -> Path:
+    """The kind "best" holds the best weights so far, without the optimizer's state, until the run ends."""
+    return output_dir / "checkpoints" / f"{kind}-{step:06d}"
 
 
 def shard_path(checkpoint: Path, rank: int) -> Path:
     return checkpoint / f"shard-{rank:05d}.safetensors"
 
 
-def list_checkpoints(output_dir: Path) -> list[Path]:
+def list_checkpoints(output_dir: Path, kind: str = "step") -> list[Path]:
     """A run's checkpoints, oldest first."""
-    named = (path for path in output_dir.glob("checkpoints/*") if re.fullmatch(r"step-\d{6,}", path.name))
-    return sorted(filter(Path.is_dir, named), key=lambda path: int(path.name.removeprefix("step-")))
+    named = (
+        path for path in output_dir.glob("checkpoints/*") if re.fullmatch(rf"{kind}-\d{{6,}}", path.name)
+    )
+    return sorted(filter(Path.is_dir, named), key=lambda path: int(path.name.removeprefix(f"{kind}-")))
+
+
+def find_checkpoint(path: Path) -> Path:
+    """`path` if it is a checkpoint, or the latest one in a run's folder or in its `checkpoints`."""
+    if (path / STATE).exists() or (path / BASE).is_dir():
+        return path
+    found = list_checkpoints(path.parent if path.name == "checkpoints" else path)
+    if not found:
+        raise UserError(f"{path} holds no checkpoint. Name a run's folder, or one under its checkpoints/.")
+    return found[-1]
 
 
 def read_checkpoint_state(checkpoint: Path) -> RunState:
@@ -98,12 +112,12 @@ def _is_zeroed(shard: Path) -> bool:
     return bool(tensor_names(shard)) and not any(x.any() for x in load_file(shard).values())
 
 
-def parts_to_save(weights: Mapping[str, Tensor], optimizer: Optimizer, world: World) -> Parts:
-    """Views of this rank's share of the weights and the optimizer's state."""
+def parts_to_save(weights: Mapping[str, Tensor], states: Mapping[Tensor, Any], world: World) -> Parts:
+    """Views of this rank's share of the weights and the optimizer's `states` for them."""
     in_first_replica = world.rank < world.size // world.replicas
     parts = {}
     for name, weight in weights.items():
-        state = {f"{OPTIMIZER}{name}.{field}": x for field, x in optimizer.state.get(weight, {}).items()}
+        state = {f"{OPTIMIZER}{name}.{field}": x for field, x in states.get(weight, {}).items()}
         for key, tensor in {name: weight, **state}.items():
             first, shard = local_shard(tensor)
             if shard.numel() and (in_first_replica if hasattr(tensor, "device_mesh") else world.is_main):
@@ -186,9 +200,8 @@ def load_saved_weights(checkpoint: Path, weights: Mapping[str, Tensor]) -> None:
 def load_optimizer_state(checkpoint: Path, weights: Mapping[str, Tensor], optimizer: Optimizer) -> None:
     saved = SavedTensors(checkpoint)
     for key, (shard, *_) in saved.shards.items():
-        if key.startswith(OPTIMIZER):
-            name, _, field = key.removeprefix(OPTIMIZER).rpartition(".")
-            weight = weights[name]
+        name, _, field = key.removeprefix(OPTIMIZER).rpartition(".")
+        if key.startswith(OPTIMIZER) and (weight := weights[name]).requires_grad:  # A branch may freeze it.
             tensor = torch.empty((), dtype=shard.dtype, device=weight.device)
             if shard.ndim:
                 tensor = zeros_sharded_like(weight, saved.shape(key), shard.dtype)

@@ -5,13 +5,13 @@ import shutil
 import signal
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch.optim import Optimizer
@@ -78,8 +78,10 @@ class Checkpointer:
         self._wait()
 
     def count(self, steps: Iterable[Step]) -> Iterator[tuple[RunState, Step]]:
-        """The steps that are left, each with the state that it leads to."""
+        """The steps that are left while `train.patience` lasts, each with the state that it leads to."""
         for step in islice(steps, self.run.steps_left):
+            if self.done.is_out_of_patience:
+                return
             self.begun = self.done.after(step)
             seed_step(self.run.cfg.train.seed, self.begun.step, self.world)
             yield self.begun, step
@@ -89,6 +91,13 @@ class Checkpointer:
         """Whether this rank asks to save, and to stop. The ranks must agree on both before they act."""
         overdue = self.cfg.minutes is not None and time.monotonic() - self.saved_at > 60 * self.cfg.minutes
         return overdue or self.signal > 0, self.signal > 0
+
+    def keep_if_best(self, loss: float) -> None:
+        """Count the evaluation of this step. With `train.eval_every`, the lowest `loss` becomes `best/`."""
+        if self.run.cfg.train.eval_every:
+            self.begun = self.done = self.begun.evaluated(loss)
+            if not self.done.misses:
+                self._submit("best", {})
 
     def save_if_due(self, outcome: Outcome) -> None:
         """If a signal asked to stop, this then ends the process, with the status that a shell would give."""
@@ -103,12 +112,16 @@ class Checkpointer:
     def save(self) -> None:
         self._wait()
         if self.done is not self.saved:
-            parts = files.parts_to_save(self.weights, self.optimizer, self.world)
-            if self.world.device.type != "cpu":
-                room = CPU_SHARE * memory_per_rank(torch.device("cpu"))
-                parts = files.copy_to_host(parts, room, self.run.folder)
-            self.pending = self.thread.submit(self._write, parts, self.done)
+            self._submit("step", self.optimizer.state)
             self.saved, self.saved_at = self.done, time.monotonic()
+
+    def _submit(self, kind: str, states: Mapping[torch.Tensor, Any]) -> None:
+        self._wait()
+        parts = files.parts_to_save(self.weights, states, self.world)
+        if self.world.device.type != "cpu":
+            room = CPU_SHARE * memory_per_rank(torch.device("cpu"))
+            parts = files.copy_to_host(parts, room, self.run.folder)
+        self.pending = self.thread.submit(self._write, parts, self.done, kind)
 
     def _before_update(self, *_: object) -> None:
         """On the CPU a save reads the weights in place, so they must not change until it is done."""
@@ -135,8 +148,8 @@ class Checkpointer:
         if pending:
             pending.result()
 
-    def _write(self, parts: files.Parts, state: RunState) -> None:
-        checkpoint = files.checkpoint_path(self.run.folder, state.step)
+    def _write(self, parts: files.Parts, state: RunState, kind: str) -> None:
+        checkpoint = files.checkpoint_path(self.run.folder, state.step, kind)
         draft = unfinished(checkpoint)
         shard, size, checksum, fault = files.shard_path(draft, self.world.rank), 0, "", ""
         try:
@@ -154,6 +167,9 @@ class Checkpointer:
             write_state(draft / files.STATE, replace(state, shard_bytes=list(sizes), checksums=checksums))
             (self.run.folder / METRICS).touch()
             flush_to_disk(self.run.folder / METRICS)  # A checkpoint must never be ahead of the metrics.
-        saved = files.list_checkpoints(self.run.folder)
-        for old in filter(files.holds_only_own_files, saved[: saved.index(checkpoint) + 1][: -self.cfg.keep]):
+            if checkpoint.exists():  # It is a best step that is done again, after a kill.
+                discard(checkpoint)
+        saved = files.list_checkpoints(self.run.folder, kind)
+        surplus = saved[: saved.index(checkpoint) + 1][: -self.cfg.keep] if kind == "step" else saved
+        for old in filter(files.holds_only_own_files, {*surplus} - {checkpoint}):
             discard(old)

@@ -2,6 +2,8 @@
 
 import copy
 import shutil
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,20 +11,22 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 
-from packtune.atomic import updating
+from packtune.atomic import discard, link_or_copy, updating
+from packtune.config.adapter_file import BASE_MODEL, CONFIG, WEIGHTS
 from packtune.config.model_file import read_generation_config, text_section
 from packtune.errors import UserError
 from packtune.hub import INDEX, SINGLE, model_folder
 from packtune.model import Architecture, read_architecture
 from packtune.model.lora import peft
-from packtune.model.weights import Weights, base_tensors, open_weights, save
+from packtune.model.weights import Weights, base_tensors, open_weights, quantized, save
+from packtune.model.weights.stored import Layout
 from packtune.model.weights.vocabulary import grow_vocabulary
 from packtune.training.run.base_digest import BASE_WEIGHTS, base_digest, has_weights
-from packtune.training.run.checkpoint import BASE, SavedTensors, verify_checkpoint
+from packtune.training.run.card import write_card
+from packtune.training.run.checkpoint import BASE, STATE, SavedTensors, list_checkpoints, verify_checkpoint
 from packtune.training.setup import Setup
-from packtune.training.state import RunState
+from packtune.training.state import RunState, read_state
 
-ADAPTER = "adapter_model.safetensors"
 # In base/: the layout of the base model's tensors, with the untrained ones; its rows of LoRA's new tokens.
 LAYOUT, TOKEN_ROWS = "passthrough.safetensors", "token_rows.safetensors"
 
@@ -61,64 +65,112 @@ def export_checkpoint(checkpoint: Path, folder: Path, base: str | None = None, d
 
     A LoRA checkpoint is merged into `base`, by default the model that it names, and leaves `adapter/` too.
     """
-    export = _Export(checkpoint, base)
+    export = Export(checkpoint, base)
     with _updating_model(folder) as draft:
         export.write_model(draft, dtype)
-        if export.adapter:
-            export.write_adapter(draft / "adapter")
+        export.write_adapter(draft / "adapter")
+    write_card(folder, export.state, export.run)
 
 
 def export_run(checkpoint: Path, output_dir: Path, base: str) -> RunState:
-    """Write a run's `model/`. Any `adapter/` comes first, since it needs no base model."""
-    export = _Export(checkpoint, base)
+    """Write a run's `model/` and any `best/`. Any `adapter/` comes first, since it needs no base model."""
+    export, best, bests = Export(checkpoint, base), output_dir / "best", list_checkpoints(output_dir, "best")
+    state, written = export.state, [output_dir / "model"]
+    is_best = bests and state.best_step == state.step
     if export.adapter:
-        with updating(output_dir / "adapter", (ADAPTER,), outdated=ADAPTER) as draft:
+        with updating(output_dir / "adapter", (WEIGHTS,), outdated=WEIGHTS) as draft:
             export.write_adapter(draft)
+        written.append(output_dir / "adapter")
     with _updating_model(output_dir / "model") as draft:
         export.write_model(draft)
-    return export.state
+        if is_best:  # The two then share their weights' files.
+            with _updating_model(best) as twin:
+                shutil.copytree(draft, twin, copy_function=link_or_copy, dirs_exist_ok=True)
+                export.write_adapter(twin / "adapter")
+            written.append(best)
+    for folder in written:
+        write_card(folder, state, output_dir)
+    if bests and not is_best:
+        export_checkpoint(bests[-1], best, base)
+        kept = read_state(bests[-1] / STATE)
+        state = replace(state, best_step=kept.step, best_loss=kept.best_loss)
+    for each in bests:
+        discard(each)
+    return state
 
 
-class _Export:
+class Export:
     """A checkpoint that has passed its checksums."""
 
     def __init__(self, checkpoint: Path, base_model: str | None) -> None:
         self.state, self.base = verify_checkpoint(checkpoint), checkpoint / BASE
+        self.run = checkpoint.absolute().parent.parent
         self.saved, architecture = SavedTensors(checkpoint), read_architecture(str(self.base))
         self.adapter = dict(self.state.adapter or {})
         if self.adapter:
-            self.adapter |= {peft.BASE_MODEL: peft.lasting_path(base_model)} if base_model else {}
+            self.adapter |= {BASE_MODEL: peft.lasting_path(base_model)} if base_model else {}
             vocab_size = 1 + max(peft.trained_tokens(self.adapter), default=0)
         else:
             vocab_size = self.saved.shape(architecture.embedding)[0]
         self.architecture = grow_vocabulary(architecture, vocab_size)
 
     def write_model(self, folder: Path, dtype: str = "") -> None:
+        """With a `dtype`, a run with train.qat gives its quantized values as floats."""
+        qat = None if dtype else self.state.identity.get("train.qat")
+        stored, trained, dtypes = self._parts(dtype, dequantized=not qat)
+        save.save_weights(folder, self.architecture, stored, trained, dtypes, qat)
+        config = _exported_config(
+            self.architecture, dtypes[self.architecture.embedding], self._copy_base(folder)
+        )
+        config |= (
+            {"quantization_config": quantized.quantization_config(self.architecture, qat)} if qat else {}
+        )
+        save.write_json(folder / "config.json", config)
+
+    def weights(self) -> Weights:
+        """The values that `write_model` would write."""
+        _, trained, dtypes = self._parts("", dequantized=True)
+        weights = self._base_weights() if self.adapter else {n: partial(self.saved.read, n) for n in dtypes}
+        return {
+            name: partial(_exported, name, trained.get(name, read), dtypes[name])
+            for name, read in weights.items()
+        }
+
+    def _parts(self, dtype: str, dequantized: bool) -> tuple[Layout, Weights, dict[str, torch.dtype]]:
+        """The base model's tensors, the weights to write in place of some, and the dtypes to write."""
         architecture, identity, layout = self.architecture, self.state.identity, self.base / LAYOUT
+        kind = identity.get("train.qat")
+        coded = [matrix.name for matrix in quantized.quantized_matrices(architecture)] if kind else []
         if self.adapter:
-            base, quantized = self._base_weights(), bool(identity.get("lora.quantize"))
-            stored = base_tensors(architecture, self.adapter[peft.BASE_MODEL])
-            trained = peft.merged_weights(architecture, base, self._adapters(), self.adapter, quantized)
+            base, in_nf4 = self._base_weights(), bool(identity.get("lora.quantize"))
+            stored = base_tensors(architecture, self.adapter[BASE_MODEL])
+            trained = {name: base[name] for name in coded}
+            trained |= peft.merged_weights(architecture, base, self._adapters(), self.adapter, in_nf4)
         else:
             stored = save.read_layout(layout, architecture)
             # Buffers are taken from the base model, since the run may have held them in fewer bits.
             buffers = dict(architecture.network.named_buffers()) if layout.exists() else {}
             trained = {name: partial(self.saved.read, name) for name in self.saved.weights - buffers.keys()}
-        dtypes = save.export_dtypes(architecture, stored, dtype or str(identity.get("export.dtype")))
-        save.save_weights(folder, architecture, stored, trained, dtypes)
-        config = _exported_config(architecture, dtypes[architecture.embedding], self._copy_base(folder))
-        save.write_json(folder / "config.json", config)
+        own = save.export_dtypes(architecture, stored, str(identity.get("export.dtype")))
+
+        def values(name: str, read: Callable[[], torch.Tensor]) -> Any:
+            return quantized.quantize(_exported(name, read, own[name]), str(kind)).dequantize()
+
+        trained |= {name: partial(values, name, trained[name]) for name in coded if dequantized}
+        return stored, trained, save.export_dtypes(architecture, stored, dtype) if dtype else own
 
     def write_adapter(self, folder: Path) -> None:
+        if not self.adapter:
+            return
         rows = {}
         if (self.base / TOKEN_ROWS).exists():
             rows = load_file(self.base / TOKEN_ROWS)
         elif tokens := peft.trained_tokens(self.adapter):  # Format 1 did not keep them.
             rows = _token_rows(self.architecture, self._base_weights(), tokens)
         self._copy_base(folder)
-        save.write_json(folder / "adapter_config.json", self.adapter)
+        save.write_json(folder / CONFIG, self.adapter)
         tensors = peft.peft_tensors(self.architecture, self._adapters(), rows)
-        save_file(tensors, folder / ADAPTER, {"format": "pt"})
+        save_file(tensors, folder / WEIGHTS, {"format": "pt"})
 
     def _copy_base(self, folder: Path) -> list[int]:
         """Write the tokenizer, the processor and generation_config.json. Returns the stop tokens."""
@@ -136,7 +188,7 @@ class _Export:
         }
 
     def _base_weights(self) -> Weights:
-        path = self.adapter[peft.BASE_MODEL]
+        path = self.adapter[BASE_MODEL]
         try:
             if base_digest(path, self.state)[0] != self.state.identity.get(BASE_WEIGHTS):
                 raise UserError(f"{path} does not hold the weights that were adapted.")
@@ -144,6 +196,10 @@ class _Export:
         except (UserError, OSError) as error:
             message = f"{self.base.parent} needs its base model. Name it with --base. {error}"
             raise BaseNotFoundError(message) from error
+
+
+def _exported(name: str, read: Callable[[], torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
+    return save.exported(name, read(), dtype)
 
 
 def _exported_config(architecture: Architecture, dtype: torch.dtype, stops: list[int]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """A run's output folder: lock it, stage what saving needs, and leave the model in it at the end."""
 
+import os
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
@@ -10,8 +11,10 @@ from typing import TypeVar, cast
 
 from filelock import FileLock, Timeout
 
+from packtune.api import FOLDER_NOTE
 from packtune.atomic import UNFINISHED, delete, link_or_copy, unfinished, writing
 from packtune.config import Config
+from packtune.config.adapter_file import WEIGHTS
 from packtune.config.model_file import read_generation_config, stated_context
 from packtune.errors import UserError
 from packtune.model.lora.peft import adapter_config, trained_tokens
@@ -22,8 +25,9 @@ from packtune.training.ranks.world import World, join_world
 from packtune.training.reporting.history import METRICS, drop_metrics_after
 from packtune.training.reporting.summary import summarize
 from packtune.training.run.base_digest import BASE_WEIGHTS, sampled_digest
+from packtune.training.run.card import origin
 from packtune.training.run.checkpoint import BASE, checkpoint_path, list_checkpoints, verify_checkpoint
-from packtune.training.run.export import ADAPTER, BaseNotFoundError, export_run, holds_model, write_base
+from packtune.training.run.export import BaseNotFoundError, export_run, holds_model, write_base
 from packtune.training.run.identity import default_output_dir, differences, identify
 from packtune.training.run.recipe_code import code_digest
 from packtune.training.run.resume import RECORD, find_folder, is_trained, resume_state, saved_runs
@@ -33,7 +37,12 @@ from packtune.training.state import RunState, read_state, write_state
 T = TypeVar("T")
 
 HARMLESS = (".*", "*.log", "*.out", "*.err", "log.txt", "lost+found")  # A new run's folder may hold these.
-OUTPUTS = ("model", "adapter", "checkpoints")  # It may hold these too if they are empty, say as links.
+OUTPUTS = (
+    "model",
+    "adapter",
+    "best",
+    "checkpoints",
+)  # It may hold these too if they are empty, say as links.
 
 
 @dataclass(frozen=True)
@@ -56,6 +65,10 @@ class Run(Setup):
     @property
     def steps_left(self) -> int:
         return self.state.steps - self.state.step
+
+    @property
+    def is_at_start(self) -> bool:
+        return self.state.step == self.state.first_step
 
     @property
     def new_tokens(self) -> list[int]:
@@ -83,7 +96,7 @@ def open_run(cfg: Config, stages: Stages, recipe: str) -> Iterator[Run]:
     with join_world(cfg.parallel.replicas) as world, ExitStack() as stack:
         setup, state, folder = _find_run(cfg, stages, recipe, world)
         identity = state.identity
-        if not world.gather(world.is_main and is_trained(folder, state.steps))[0]:
+        if not world.gather(world.is_main and is_trained(folder, state))[0]:
             check_fit(setup)
         if world.is_main:
             state = resume_state(stack.enter_context(_claim(folder)), state, setup, recipe)
@@ -111,6 +124,8 @@ def open_run(cfg: Config, stages: Stages, recipe: str) -> Iterator[Run]:
         yield run
         if world.is_main:
             world.say(_finish(run))
+            if note := os.environ.get(FOLDER_NOTE):
+                Path(note).write_bytes(bytes(folder.absolute()))
 
 
 def _find_run(cfg: Config, stages: Stages, recipe: str, world: World) -> tuple[Setup, RunState, Path]:
@@ -132,6 +147,9 @@ def _find_run(cfg: Config, stages: Stages, recipe: str, world: World) -> tuple[S
             recipe_code=code_digest(recipe),
             default_dir="" if cfg.output_dir else default_output_dir(cfg, recipe),
             split_by_position=by_position,
+            epoch_rows=len(setup.data),
+            patience=cfg.train.patience,
+            origin=origin(setup),
         )
         folder = world.gather(find_folder(state, cfg, recipe, runs) if world.is_main else Path())[0]
         if folder in runs and runs[folder].split_by_position == by_position:
@@ -154,8 +172,8 @@ def _stage_base(run: Run) -> None:
 
 
 def _finish(run: Run) -> str:
-    """Export the last checkpoint as `model/` and any `adapter/`, unless that is done. Returns what to say."""
-    folder, record, adapter = run.folder, run.folder / RECORD, run.folder / "adapter" / ADAPTER
+    """Export the last checkpoint and any best one, unless that is done. Returns what to say."""
+    folder, record, adapter = run.folder, run.folder / RECORD, run.folder / "adapter" / WEIGHTS
     final = checkpoint_path(folder, run.state.step)
     if run.steps_left:  # The recipe may have ended its loop early.
         if not (checkpoints := list_checkpoints(folder)):
@@ -164,10 +182,12 @@ def _finish(run: Run) -> str:
     is_whole = holds_model(folder / "model") and (adapter.exists() or not run.lora)
     is_exported = not run.steps_left and record.exists() and read_state(record).step == run.state.step
     if is_exported and (is_whole or not final.exists()):
-        advice = f"To extend it, raise train.steps or train.epochs, and set output_dir={folder}."
+        keys = "train.patience" if run.state.is_out_of_patience else "train.steps or train.epochs"
+        advice = f"To extend it, raise {keys}, and set output_dir={folder}."
         return f"{folder} is already finished. {advice}"
     try:
-        write_state(record, exported := export_run(final, folder, run.cfg.model.path))
+        exported = replace(export_run(final, folder, run.cfg.model.path), patience=run.state.patience)
+        write_state(record, exported)
     except BaseNotFoundError as error:
         if not adapter.exists():
             raise
@@ -176,7 +196,7 @@ def _finish(run: Run) -> str:
             f"{error.__cause__}\nPut the base model back and run the same command, or run: "
             f"packtune export {folder} DEST --base MODEL"
         )
-    return summarize(folder, exported.step)
+    return summarize(folder, exported)
 
 
 @contextmanager

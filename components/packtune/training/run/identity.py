@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from packtune.config import Config
+from packtune.config.adapter_file import WEIGHTS
+from packtune.data.store.describe import hash_file
 from packtune.shipped import ROOT
 from packtune.training.run.recipe_code import code_digest, is_shipped
 from packtune.training.setup import Setup
@@ -17,10 +19,23 @@ from packtune.training.setup import Setup
 FREE_TO_CHANGE = re.compile(
     r"output_dir|data\.cache_dir|batch\.(pack_tokens|packing|share_prefixes)|(parallel|checkpoint|log)\..*"
     r"|train\.(steps|epochs|compile|fused|attention|memory_gb|deterministic|activation_checkpointing|eval_every)"
+    r"|train\.patience"
 )
 # A resume compares what these lead to instead, so that files may move.
-PATHS = ("model.path", "tokenizer.path", "tokenizer.chat_template", "data.train", "data.eval", "teacher.path")
-MODEL_CONFIG = "the model's config.json"
+PATHS: tuple[str, ...] = (
+    "model.path",
+    "tokenizer.path",
+    "tokenizer.chat_template",
+    "data.train",
+    "data.eval",
+    "teacher.path",
+)
+PATHS += ("lora.adapter",)
+MODEL_CONFIG, ADAPTER, DATA = (
+    "the model's config.json",
+    "the adapter (lora.adapter)",
+    "the training data (data.train)",
+)
 
 
 def deciding_settings(tree: Any) -> dict[str, Any]:
@@ -45,7 +60,7 @@ def default_output_dir(cfg: Config, recipe: str) -> str:
     """
     defaults = deciding_settings(type(cfg))
     changed = [item for item in sorted(deciding_settings(cfg).items()) if item not in defaults.items()]
-    length = f"{cfg.train.steps} steps" if cfg.train.steps else f"{cfg.train.epochs} epochs"
+    length = f"{cfg.train.steps} steps" if cfg.train.steps else f"{cfg.train.epochs:.15g} epochs"
     code = "" if is_shipped(recipe) else code_digest(recipe)
     hashed = json.dumps([changed, length, code], sort_keys=True).replace(f'"{ROOT}/configs/', '"configs/')
     data = Path(cfg.data.train_sources()[0].path)
@@ -64,11 +79,13 @@ def identify(setup: Setup, recipe: str) -> dict[str, Any]:
     if setup.teacher:
         config = json.dumps(deciding_model_config(setup.teacher.architecture.config), sort_keys=True)
         settings["the teacher's config.json"] = _digest(config.encode())
+    folder = setup.lora and setup.lora.adapter
     return settings | {
+        ADAPTER: hash_file(Path(folder).expanduser() / WEIGHTS) if folder else None,
         MODEL_CONFIG: deciding_model_config(setup.architecture.config),
         "the recipe": Path(recipe).stem,
         "the tokenizer or its chat template": setup.tokenizer.fingerprint,
-        "the training data (data.train)": _digest(data.fingerprint.encode(), order.tobytes(), weights),
+        DATA: _digest(data.fingerprint.encode(), order.tobytes(), weights),
         "the evaluation data (data.eval)": eval_data.fingerprint if eval_data else None,
         "the checksums of the Megatron files": data.checksum + (eval_data.checksum if eval_data else ""),
     }
@@ -76,7 +93,7 @@ def identify(setup: Setup, recipe: str) -> dict[str, Any]:
 
 def differences(saved: Mapping[str, Any], now: Mapping[str, Any], cfg: Config) -> str:
     """A line for each change since `saved`. A setting that is newer than `saved` had its default."""
-    before, lines = {**now, **deciding_settings(type(cfg)), **saved}, ""
+    before, lines = {**now, ADAPTER: None, **deciding_settings(type(cfg)), **saved}, ""
     pairs = {key: (before[key], value) for key, value in now.items()}
     old, new = pairs.pop(MODEL_CONFIG, ({}, {}))
     pairs |= {f"the model's {key}": (old.get(key), new.get(key)) for key in old | new}

@@ -2,10 +2,12 @@
 
 import glob
 import re
+import shutil
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from packtune.atomic import discard, drafting, link_or_copy
 from packtune.config import Config, DistillConfig
 from packtune.config.model import LoraConfig
 from packtune.config.model_file import read_config
@@ -15,9 +17,24 @@ from packtune.training.run.base_digest import BASE_WEIGHTS, base_digest, has_wei
 from packtune.training.run.export import holds_model
 from packtune.training.run.recipe_code import is_shipped
 from packtune.training.setup import Setup
-from packtune.training.state import RunState, read_state
+from packtune.training.state import RunState, read_state, write_state
 
 RECORD = "run.json"  # marks the folder as a run's, and holds the state from which model/ was exported
+# The fields of a saved state that a resume takes from the new command.
+RENEWED: tuple[str, ...] = (
+    "identity",
+    "split_by_position",
+    "stop_ids",
+    "adapter",
+    "base_stamps",
+    "recipe_code",
+    "epoch_rows",
+)
+RENEWED += ("patience", "origin")
+# The keys of an identity that decide what a checkpoint's tensors mean.
+INHERITED = re.compile(
+    r"model\.|lora\.(?!dropout)|optimizer\.state|train\.bf16_weights|the (model|base|tokenizer|adapter)"
+)
 
 
 def saved_runs(cfg: Config, recipe: str) -> dict[Path, RunState]:
@@ -44,24 +61,37 @@ def find_folder(new: RunState, cfg: Config, recipe: str, runs: dict[Path, RunSta
     return same[0] if len(same) == 1 and is_shipped(recipe) else Path(new.default_dir)
 
 
-def is_trained(folder: Path, steps: int) -> bool:
+def is_trained(folder: Path, new: RunState) -> bool:
     """Whether the folder's run has no step left to take."""
     with suppress(UserError):  # `resume_state` reports damage, once it has the lock.
         saved, exported = _read_saved(folder)
-        return saved.step >= steps or (exported.steps == steps and 0 < saved.step <= exported.step)
+        new = replace(new, steps=new.steps + saved.schedule_start)
+        return saved.step >= new.steps or _has_ended(saved, exported, new)
     return False
+
+
+def _has_ended(saved: RunState, exported: RunState, new: RunState) -> bool:
+    """Whether the run is exported at this length. Only more patience undoes an early stop."""
+    goes_on = exported.is_out_of_patience and not replace(exported, patience=new.patience).is_out_of_patience
+    return new.steps == exported.steps and 0 < saved.step <= exported.step and not goes_on
 
 
 def resume_state(folder: Path, new: RunState, setup: Setup, recipe: str) -> RunState:
     """The state to go on from: `new`, at the position of the folder's last checkpoint."""
     saved, exported = _read_saved(folder)
-    new, changed = _compare(saved, new, setup.cfg)
     if saved.step == 0:
-        return new
+        for stale in checkpoint.list_checkpoints(folder, "best"):  # of a run that this one replaces
+            discard(stale)
+        if not setup.cfg.train.branch_from:
+            return _compare(saved, new, setup.cfg)[0]
+        saved = _branch(
+            checkpoint.find_checkpoint(Path(setup.cfg.train.branch_from).expanduser()), folder, new, setup.cfg
+        )
+    new, changed = _compare(saved, replace(new, steps=new.steps + saved.schedule_start), setup.cfg)
     if new.steps < (planned := max(saved.steps, exported.steps)):
         changed += f"\n  train.steps or train.epochs: {planned} steps were planned, not just {new.steps}"
     has_checkpoints = bool(checkpoint.list_checkpoints(folder))
-    ended = new.steps == exported.steps and saved.step <= exported.step  # perhaps early, by `break`
+    ended = _has_ended(saved, exported, new)
     if ended and (holds_model(folder / "model") or not has_checkpoints):
         saved = exported
     edited = saved.recipe_code not in ("", new.recipe_code)
@@ -81,24 +111,65 @@ def resume_state(folder: Path, new: RunState, setup: Setup, recipe: str) -> RunS
         raise UserError(f"{folder} cannot be extended without its checkpoints. {remedy}")
     if edited:
         setup.world.say(f"The recipe's code has changed since step {saved.step}. Set output_dir to restart.")
-    renewed = ("identity", "split_by_position", "stop_ids", "adapter", "base_stamps", "recipe_code")
-    saved = replace(saved, **{name: getattr(new, name) for name in renewed})
+    if saved.first_step and saved.adapter and new.adapter:  # Other data may hold other untrained tokens.
+        new.adapter["trainable_token_indices"] = saved.adapter["trainable_token_indices"]
+    saved = replace(saved, **{name: getattr(new, name) for name in RENEWED})
     return replace(saved, steps=steps, default_dir=saved.default_dir or new.default_dir)
+
+
+def _branch(parent: Path, folder: Path, new: RunState, cfg: Config) -> RunState:
+    """Make another run's checkpoint the first of this folder, so that the run goes on as if resumed.
+
+    On the same steps of rows it keeps its place in the data and the schedule. On others, both start anew.
+    """
+    saved = _read_checkpoint(parent)
+    new = _compare(saved, new, cfg)[0]
+    inherited = {key: value for key, value in new.identity.items() if INHERITED.match(key)}
+    changed = identity.differences(saved.identity, inherited, cfg)
+    if changed := changed + "\n  whether it trains adapters" * (bool(saved.adapter) != bool(new.adapter)):
+        raise UserError(f"A branch of {parent} must keep these as they were:{changed}")
+    if "dpo.beta" in new.identity.keys() - saved.identity.keys():
+        raise UserError(f"DPO's reference is model.path. Export {parent}, and start from that model instead.")
+    if any(
+        saved.identity.get(key) != new.identity[key] for key in (identity.DATA, "batch.size", "batch.tokens")
+    ):
+        saved = replace(saved, epoch=0, row=0, schedule_start=saved.step)
+    if (steps := new.steps + saved.schedule_start) <= saved.step:
+        raise UserError(
+            f"{parent} has done all {new.steps:,} steps on this data. Raise train.steps or train.epochs."
+        )
+    checkpoint.verify_checkpoint(parent)
+    own = {name: getattr(new, name) for name in (*RENEWED, "default_dir") if name != "adapter"}
+    state = replace(saved, **own, steps=steps, first_step=saved.step, best_step=0, best_loss=None, misses=0)
+    write_state(folder / RECORD, RunState())
+    with drafting(checkpoint.checkpoint_path(folder, state.step)) as draft:
+        shutil.copytree(parent, draft, copy_function=link_or_copy)
+        write_state(draft / checkpoint.STATE, state)
+    return state
 
 
 def _read_saved(folder: Path) -> tuple[RunState, RunState]:
     """The folder's latest state, and the one that it last exported."""
     saved = exported = read_state(folder / RECORD) if (folder / RECORD).exists() else RunState()
     for last in checkpoint.list_checkpoints(folder)[-1:]:
-        saved = checkpoint.read_checkpoint_state(last)
+        saved = _read_checkpoint(last)
         if last != checkpoint.checkpoint_path(folder, saved.step):
             raise UserError(f"{last / checkpoint.STATE} is of step {saved.step}. Mend it, or move it away.")
-        if identity.MODEL_CONFIG not in saved.identity:  # Format 1 described the model in its own terms.
-            config = read_config(str(last / checkpoint.BASE))
-            saved.identity[identity.MODEL_CONFIG] = identity.deciding_model_config(config)
+    return _in_todays_terms(saved), exported
+
+
+def _read_checkpoint(path: Path) -> RunState:
+    saved = checkpoint.read_checkpoint_state(path)
+    if identity.MODEL_CONFIG not in saved.identity:  # Format 1 described the model in its own terms.
+        config = read_config(str(path / checkpoint.BASE))
+        saved.identity[identity.MODEL_CONFIG] = identity.deciding_model_config(config)
+    return _in_todays_terms(saved)
+
+
+def _in_todays_terms(saved: RunState) -> RunState:
     if targets := saved.identity.get("lora.target_modules"):  # Format 1 spelt out all-linear.
         saved.identity["lora.target_modules"] = LoraConfig(target_modules=targets).target_modules
-    return saved, exported
+    return saved
 
 
 def _compare(saved: RunState, new: RunState, cfg: Config) -> tuple[RunState, str]:
