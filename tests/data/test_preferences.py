@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+import templates
 
 from packtune.config.data import DataConfig, TokenizerConfig
 from packtune.data import filter_pairs, limit_length, load_tokenizer, standard_stages, tokenize_pairs
@@ -101,6 +102,14 @@ def test_columns_can_be_mapped_and_a_row_with_one_answer_says_how(read):
     assert "chosen: COLUMN, rejected: COLUMN" in dropped(read(record))[0][2]
     store = read(record, source={"columns": {"prompt": "q", "chosen": "good", "rejected": "poor"}})
     assert list(map(read.trained, store[0].answers)) == [["4"], ["5"]]
+
+
+def test_an_answer_that_reasons_and_one_that_does_not_follow_one_prompt(read):
+    qwen3 = (templates.STOCK / "qwen3.jinja").read_text()
+    plain = {"prompt": "2+2?", "chosen": "4", "rejected": "5"}
+    store = read(plain | {"chosen": [say("assistant", "4", reasoning_content="Hm")]}, plain, template=qwen3)
+    assert read.trained(store[0].samples) == ["<think>\nHm\n</think>\n\n4", "<think>\n\n</think>\n\n5"]
+    assert read.trained(store[1].samples) == ["4", "5"]
 
 
 def test_plain_texts_have_their_common_start_for_a_prompt(read):
@@ -212,9 +221,9 @@ DECLARED = {"pairs": False, "source": {"marks": {"advantage": "weight"}}}
 def test_a_weight_that_cannot_be_honoured_is_refused(read):
     rows = [QA | {"weight": "-0,5"}, QA | {"weight": 1e300}, {"messages": [BEFORE[0] | {"weight": 0.5}, YES]}]
     rows += [{"messages": [BEFORE[0], say("assistant", [{"text": "4", "weight": 0.5}])]}]
-    rows += [QA | {"weight": typed} for typed in ("(1.5)", "1.5-", "#DIV/0!")]
+    rows += [QA | {"weight": typed} for typed in ("(1.5)", "1.5-", "#DIV/0!", float("nan"))]
     rows += [QA | {"advantage": unknown} for unknown in (float("nan"), "", "n/a")]
-    assert [reason for _, reason, _ in dropped(read(*rows, **DECLARED))] == ["invalid"] * 10
+    assert [reason for _, reason, _ in dropped(read(*rows, **DECLARED))] == ["invalid"] * 11
     assert dropped(read(QA | {"weight": -100}, pairs=False))[0][1] == "unwanted"
 
 

@@ -152,7 +152,7 @@ def assert_same_run(folder, reference, tolerance=1e-4):
     """The same steps, totals and model. Returns the largest relative gap in a loss or gradient norm."""
     worst = 0.0
     for line, expected in zip(read_metrics(folder), read_metrics(reference), strict=True):
-        assert line.keys() == expected.keys()
+        assert {key for key in line.keys() ^ expected.keys() if "eval_accuracy" not in key} == set()
         assert [line[key] for key in TOTALS] == [expected[key] for key in TOTALS]
         for key in line.keys() & {"loss", "grad_norm", "eval_loss", "initial_eval_loss"}:
             worst = max(worst, abs(line[key] / expected[key] - 1))

@@ -53,7 +53,8 @@ def new_marker(tmp_path):
 
 
 def named_contents(folder):
-    return {path.relative_to(folder): data for path, data in contents(folder).items()}
+    """Without the model card, which names the base model's folder."""
+    return {path.relative_to(folder): x for path, x in contents(folder).items() if b"<!-- packtune" not in x}
 
 
 def put(*files):
@@ -294,7 +295,8 @@ def test_a_changed_checkpoint_is_neither_exported_nor_resumed(settings, finished
 
 def test_each_field_of_a_state_is_checked(unbroken, tmp_path):
     state, file = json.loads((unbroken / "run.json").read_text()), tmp_path / "state.json"
-    edits = [{known.name: value} for known in fields(RunState) for value in (1.5, -1, [None])]
+    edits = [{known.name: value} for known in fields(RunState) for value in (-1, [None])]
+    edits += [{known.name: 1.5} for known in fields(RunState) if known.name != "best_loss"]
     edits += [{known.name: 1 if known.type is bool else True} for known in fields(RunState)]
     edits += [{"step": "9"}, {"step": None}, {"step": 10}, {"checksums": {"a": 1}}, {"packtune_format": "1"}]
     edits += [{"adapter": {}}, {"adapter": {"base_model_name_or_path": "a", "r": "16"}}]

@@ -198,7 +198,7 @@ def test_the_tools_take_a_lora_config(taught, tmp_path):
 
 
 def test_a_target_that_cannot_be_adapted_is_refused_before_the_data(settings, tmp_path):
-    output = refuse(*settings, "lora.target_modules=[lm_head]", script=LORA, cwd=tmp_path)
+    output = refuse(*settings, "lora.target_modules=[norm]", script=LORA, cwd=tmp_path)
     assert "lora.target_modules" in output and "rows read" not in output
 
 

@@ -63,13 +63,19 @@ def tokenize_pairs(rows: list[Row], tokenizer: Tokenizer, train_on: TrainOn = "a
     """`tokenize` for preference rows. With this among the stages, the files are read as such rows."""
     if other := next((row for row in rows if not isinstance(row.content, Preference)), None):
         raise UserError(f"{other.location} is not a preference row, and tokenize_pairs takes no others.")
-    sides = [replace(row, content=side) for row in rows for side in cast(Preference, row.content)]
+    sides = [replace(row, content=side) for row in rows for side in _sides(row, tokenizer)]
     sides, out = tokenize(sides, tokenizer, train_on), []
     for row, chosen, rejected in zip(rows, sides[::2], sides[1::2], strict=True):
         samples, quoted = chosen.samples + rejected.samples, chosen.quoted or rejected.quoted
         whole = replace(row, samples=samples, quoted=quoted, chosen=len(chosen.samples))
         out.append(chosen if chosen.dropped else rejected if rejected.dropped else whole)
     return out
+
+
+def _sides(row: Row, tokenizer: Tokenizer) -> Preference:
+    rivals = cast(Preference, row.content)
+    templated = tokenizer.templates and getattr(rivals.chosen, "use_template", True)
+    return tokenizer.splitter.thinking_alike(rivals) if templated else rivals
 
 
 def _weighted(row: Row) -> Row:

@@ -18,6 +18,7 @@ from packtune.data.files.find import find_files
 from packtune.data.store.cache import Cache
 from packtune.data.store.describe import hash_value
 from packtune.data.store.token_store import hash_row
+from packtune.errors import UserError
 from packtune.model import PackedModel
 from packtune.model.weights import load_weights
 from packtune.objectives.preference import Reference, score_answers
@@ -25,7 +26,7 @@ from packtune.packing import StepRows, pack_step
 from packtune.packing.steps import Batch
 from packtune.training.build import start_adapters
 from packtune.training.evaluation import held_out_steps
-from packtune.training.run.base_digest import BASE_WEIGHTS
+from packtune.training.run.base_digest import BASE_WEIGHTS, has_weights
 from packtune.training.run.checkpoint import load_saved_weights
 from packtune.training.run.folder import Run
 from packtune.training.run.identity import ADAPTER, MODEL_CONFIG
@@ -129,8 +130,13 @@ def _at_its_start(run: Run, model: PackedModel, checkpoint: Path) -> Iterator[No
     """Give a resumed model the base's weights, or its first adapters, for a while."""
     if run.lora:
         start_adapters(run, model, run.new_tokens)
-    else:
+    elif has_weights(run.cfg.model.path):
         load_weights(model, run.cfg.model.path)
+    else:
+        raise UserError(
+            "Some of the reference's scores are not in the cache, and making them needs the weights that "
+            f"the run began with. Put those back in {run.cfg.model.path}, or set model.path to them."
+        )
     run.world.barrier()  # Loading may take longer than a collective waits.
     yield
     load_saved_weights(checkpoint, model.trained_state())

@@ -14,7 +14,7 @@ from packtune.data.chat.rendered import RenderedPrompts
 from packtune.data.chat.spans import add_marks, find_marks
 from packtune.data.chat.template import END_THINK, THINK, ChatTemplate, TemplateError, Tools
 from packtune.data.chat.traits import REPLY, TemplateTraits, made_up_call, made_up_tool, supplied_text
-from packtune.data.rows import Chat, Message, Pair
+from packtune.data.rows import Chat, Message, Pair, Preference
 from packtune.data.tokens.encoder import BREAK, Encoder, any_of
 
 _HERE = "HERE" + BREAK[::-1]  # marks a place in a render
@@ -54,6 +54,15 @@ class ChatSplitter:
         turns = [("system", content.system), ("user", content.prompt), ("assistant", content.answer)]
         messages = [{"role": role, "content": text} for role, text in turns[0 if content.system else 1 :]]
         return self._split(Chat(messages, None, content.options), train_on)
+
+    def thinking_alike(self, rivals: Preference) -> Preference:
+        """Two answers are compared after one prompt, so if either reasons, thinking is on for both."""
+        options = rivals.chosen.options or {}
+        _, on, off = self._templates(json.dumps(options, default=str))
+        if on is off or not any(map(_reasons, rivals)):
+            return rivals
+        name, (value, _) = next(iter(self._traits.switches.items()))
+        return Preference(*(side._replace(options=options | {name: value}) for side in rivals))
 
     def _split(self, chat: Chat, train_on: TrainOn) -> list[Answer]:
         default, on, off = self._templates(json.dumps(chat.options, default=str) if chat.options else "{}")
@@ -272,6 +281,13 @@ def _after(template: ChatTemplate, prompt: str, whole: str) -> str | None:
 def _outline(message: Message) -> Outline:
     has_text, has_reasoning = bool(message["content"].strip()), bool(message.get("reasoning_content"))
     return message["role"], has_text, has_reasoning, len(message.get("tool_calls", ()))
+
+
+def _reasons(content: Chat | Pair) -> bool:
+    if isinstance(content, Pair):
+        return thoughts.in_text(content.answer)
+    answers = (m for m in content.messages if m["role"] == "assistant" and m.get("weight", 1))
+    return any(m.get("reasoning_content") or thoughts.in_text(m["content"]) for m in answers)
 
 
 def _teaches(prepared: Message, given: Message) -> bool:

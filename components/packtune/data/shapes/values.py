@@ -42,6 +42,8 @@ _DECODER = json.JSONDecoder(
     parse_constant=lambda name: None if name == "NaN" else _Float(name),
     strict=False,
 )
+# A weight that is NaN may be an advantage of 0 / 0. It must not pass for no weight, which is 1.
+_NAN_WEIGHT = re.compile(r'([{,]\s*"weight"\s*:\s*)NaN')
 
 
 def parse_json(text: str, what: str) -> Any:
@@ -49,7 +51,7 @@ def parse_json(text: str, what: str) -> Any:
     if len(text) > MAX_CHARACTERS:
         raise UserError(TOO_LARGE)
     try:
-        value = _DECODER.decode(text)
+        value = _DECODER.decode(_NAN_WEIGHT.sub(r'\1"NaN"', text) if "NaN" in text else text)
         if text.count("[") + text.count("{") > MAX_DEPTH and _depth(value) > MAX_DEPTH:
             raise RecursionError
     except json.JSONDecodeError as error:

@@ -84,8 +84,8 @@ def learning_rate(cfg: OptimizerConfig, step: int, steps: int, peak: float | Non
     decay = steps - warmup
     if cfg.schedule == "wsd":
         decay = min(decay, int(cfg.decay) if cfg.decay >= 1 else math.ceil(cfg.decay * steps))
-    left = min((steps - done) / decay, 1)
-    curve = {"constant": 1.0, "cosine": math.sin(math.pi * left / 2) ** 2}.get(cfg.schedule, left)
+    progress = max(done - (steps - decay), 0) / decay
+    curve = {"constant": 1.0, "cosine": math.cos(math.pi * progress / 2) ** 2}.get(cfg.schedule, 1 - progress)
     return peak * (floor + (1 - floor) * curve)
 
 

@@ -80,7 +80,7 @@ def export_run(checkpoint: Path, output_dir: Path, base: str) -> RunState:
     if export.adapter:
         with updating(output_dir / "adapter", (WEIGHTS,), outdated=WEIGHTS) as draft:
             export.write_adapter(draft)
-        written.append(output_dir / "adapter")
+        write_card(output_dir / "adapter", state, output_dir)
     with _updating_model(output_dir / "model") as draft:
         export.write_model(draft)
         if is_best:  # The two then share their weights' files.
