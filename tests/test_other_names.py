@@ -101,3 +101,9 @@ def test_a_recipe_with_settings_of_its_own_is_not_told_of_ones_that_it_lacks():
         epochs: int = 1
 
     assert refusal(Mine, "num_epochs").endswith("Did you mean epochs?")
+
+
+def test_a_pasted_config_gets_all_its_keys_answered_at_once(tmp_path):
+    (file := tmp_path / "theirs.yaml").write_text("base_model: a/b\nnum_epochs: 2\ntrain: {learning_rate: 1}")
+    with pytest.raises(UserError, match=r"(?s)model\.path.*train\.epochs.*optimizer\.lr"):
+        load_config(Config, str(file))

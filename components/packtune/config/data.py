@@ -1,6 +1,5 @@
 """Settings for tokenizing and for the data."""
 
-import difflib
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from packtune.errors import LARGEST, UserError, require_positive
+from packtune.shipped import did_you_mean
 
 TrainOn = Literal["assistant", "last_turn", "all"]
 SplitText = Literal["file", "line", "paragraph"]
@@ -198,9 +198,8 @@ def _parse_source(entry: Any, setting: str) -> Source:
     kind = source_class(given)
     known = [key.name for key in fields(kind)]
     if unknown := [str(key) for key in given if key not in known]:
-        [nearest] = difflib.get_close_matches(unknown[0], known, n=1, cutoff=0)
         raise UserError(
-            f"{setting} has no key {unknown[0]!r}. Did you mean {nearest}? The keys are {known}. "
+            f"{setting} has no key {unknown[0]!r}.{did_you_mean(unknown[0], known)} The keys are {known}. "
             "If these are rows in a Python program, give them as Source(rows)."
         )
     if not isinstance(path := given.pop("path", getattr(kind, "path", None)), str | os.PathLike) or not path:

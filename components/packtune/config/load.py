@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, fields, is_dataclass
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
@@ -15,7 +15,7 @@ from omegaconf.errors import OmegaConfBaseException
 from packtune.config import Config, ConfigWithLora, DistillConfig, DpoConfig, PretrainConfig
 from packtune.config.adapter_file import base_model
 from packtune.config.data import source_class
-from packtune.config.other_names import advice
+from packtune.config.other_names import OWN_KEYS, advice
 from packtune.config.text import MOST_LEVELS, TOO_DEEP, dump_yaml, parse_override, read_yaml
 from packtune.errors import UserError
 from packtune.shipped import did_you_mean, find_file, shipped_data, user_path
@@ -23,6 +23,7 @@ from packtune.shipped import did_you_mean, find_file, shipped_data, user_path
 C = TypeVar("C")
 Setting = tuple[str, Any]  # a dotted key and its value
 
+MOST_FAULTS = 60  # that are listed at once; another trainer's config has dozens
 SOURCE_KEYS = ("data.train", "data.eval")
 PATH_KEY = re.compile(r".*(\.path|_dir|\.chat_template|\.adapter|\.branch_from)")
 # Keys that exclude each other. Setting a key unsets the others, unless the same layer gives them too.
@@ -32,14 +33,6 @@ REPLACES: dict[str, dict[str, Any]] = {
     "batch.tokens": {"batch.size": None},
     "train.epochs": {"train.steps": None},
     **dict.fromkeys(HELD_OUT, HELD_OUT),
-}
-# Sections that only some recipes take, each with the recipe that it stands for. The first counts most.
-OWN_KEYS = {
-    "dpo": "dpo",
-    "teacher": "distill",
-    "distill": "distill",
-    "recipe": "pretrain",
-    "lora": "lora_sft",
 }
 TYPE_NAMES = {
     int: "a whole number",
@@ -57,11 +50,11 @@ def load_config(schema: type[C], config: str | None, overrides: Sequence[str] = 
     cfg, types = OmegaConf.structured(schema), key_types(schema)
     if config is not None:
         file = find_file(config, "config")
-        layer = list(flatten(read_yaml(file), types, origin=f"{file}: "))
+        layer = flatten(read_yaml(file), types, origin=f"{file}: ")
         if twice := [key for key, count in Counter(key for key, _ in layer).items() if count > 1]:
             raise UserError(f"{file}: {twice[0]} is given twice. Remove one.")
         apply_layer(cfg, types, layer)
-    apply_layer(cfg, types, list(flatten(map(parse_override, overrides), types, origin="")))
+    apply_layer(cfg, types, flatten(map(parse_override, overrides), types, origin=""))
 
     if "model.path" in OmegaConf.missing_keys(cfg) and (adapter := plain_value(cfg, "lora.adapter")):
         update(cfg, "model.path", base_model(user_path(adapter)))
@@ -113,24 +106,29 @@ def key_types(schema: type) -> dict[str, Any]:
     return types
 
 
-def flatten(settings: Iterable[Setting], types: dict[str, Any], origin: str) -> Iterator[Setting]:
-    """Turn sections into dotted keys, and refuse keys that are not in `types`."""
-    for key, value in settings:
+def flatten(settings: Iterable[Setting], types: dict[str, Any], origin: str) -> list[Setting]:
+    """Turn sections into dotted keys. All keys that are not in `types` are refused in one message."""
+    left, flat, faults = list(settings)[::-1], [], list[str]()
+    while left and len(faults) < MOST_FAULTS:
+        key, value = left.pop()
         section = [known for known in types if known.startswith(f"{key}.")]
         if len(re.findall(r"[.\[]", str(key))) > MOST_LEVELS:
-            raise UserError(f"{origin}{key} {TOO_DEEP}")
+            faults.append(f"{key} {TOO_DEEP}")
         elif key in types or is_container(types.get(parent_key(str(key), types))):
-            yield key, value
+            flat.append((key, value))
         elif "\xa0" in f"{key}{value if isinstance(value, str) else ''}":  # as pasted from a web page
-            raise UserError(f"{origin}{key!r} has a non-breaking space in or after it. Type a plain space.")
+            faults.append(f"{key!r} has a non-breaking space in or after it. Type a plain space.")
         elif (recipe := OWN_KEYS.get(first_word(key))) and first_word(key) not in map(first_word, types):
-            raise UserError(f"{origin}{key} is not a setting of this recipe. Run {recipe}, or remove it.")
+            faults.append(f"{key} is not a setting of this recipe. Run {recipe}, or remove it.")
         elif not section:
-            raise UserError(f"{origin}{key} is not a setting. {advice(str(key), types)}")
+            faults.append(f"{key} is not a setting. {advice(str(key), types)}")
         elif isinstance(value, dict):
-            yield from flatten(((f"{key}.{name}", inner) for name, inner in value.items()), types, origin)
+            left += [(f"{key}.{name}", inner) for name, inner in reversed(value.items())]
         elif value is not None:
-            raise UserError(f"{origin}{key} is a section. Set one of its keys: {', '.join(section)}.")
+            faults.append(f"{key} is a section. Set one of its keys: {', '.join(section)}.")
+    if faults:
+        raise UserError(origin + "\n  ".join(faults))
+    return flat
 
 
 def parent_key(key: str, types: dict[str, Any]) -> str:

@@ -6,7 +6,14 @@ from difflib import SequenceMatcher, get_close_matches
 
 NEEDLESS = "packtune needs no such setting. Remove it."
 LACKING = "packtune does not have this feature."
-RECIPES = {"lora": "lora_sft", "dpo": "dpo", "teacher": "distill", "distill": "distill"}  # by section
+# Sections that only some recipes take, each with the recipe that it stands for. The first counts most.
+OWN_KEYS = {
+    "dpo": "dpo",
+    "teacher": "distill",
+    "distill": "distill",
+    "recipe": "pretrain",
+    "lora": "lora_sft",
+}
 # Keys of axolotl, TRL, peft and transformers -> "setting", "setting: A note." or "A note."
 # A pattern matches in any section, unless it starts with ^. Earlier ones count first.
 OTHER_NAMES = {
@@ -95,7 +102,7 @@ def advice(key: str, settings: Collection[str]) -> str:
             return text
         if setting in settings:
             return f"Did you mean {setting}? {note}".strip()
-        if recipe := RECIPES.get(setting.partition(".")[0]):
+        if recipe := OWN_KEYS.get(setting.partition(".")[0]):
             elsewhere.append(f"The {recipe} recipe has {setting}.")
     return " ".join(elsewhere) or _spelt_alike(key, settings)
 

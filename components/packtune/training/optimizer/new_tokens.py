@@ -24,7 +24,8 @@ def boost_new_tokens(optimizer: Optimizer, model: PackedModel, run: Run) -> None
     """
     if not (tokens := [token for token in run.new_tokens if token not in run.adapter_tokens]):
         return
-    run.world.say(f"Taking longer steps on tokens new to the model: {run.tokenizer.decode(tokens)}")
+    names = " ".join(run.tokenizer.decode([token]) for token in tokens)
+    run.world.say(f"Taking longer steps on tokens new to the model: {names}")
 
     def root_mean_squares() -> dict[str, float]:
         base = open_weights(run.architecture, run.cfg.model.path)

@@ -94,7 +94,7 @@ def export_run(checkpoint: Path, output_dir: Path, base: str) -> RunState:
         export_checkpoint(bests[-1], best, base)
         kept = read_state(bests[-1] / STATE)
         state = replace(state, best_step=kept.step, best_loss=kept.best_loss)
-    for each in bests:
+    for each in () if state.identity.get("train.qat") else bests:  # Only they can be exported as floats.
         discard(each)
     return state
 
