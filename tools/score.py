@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 from typing import Any
 
 import numpy as np
@@ -19,8 +20,9 @@ from tqdm import tqdm
 from packtune.commands.entry import friendly_errors
 from packtune.commands.tools import tool_parser
 from packtune.config import Config, PretrainConfig
-from packtune.config.load import load_shipped_config
+from packtune.config.load import first_word, key_types, load_shipped_config
 from packtune.config.model_file import stated_context
+from packtune.config.text import dump_yaml, read_yaml
 from packtune.data import Location, load_data, load_tokenizer, standard_stages
 from packtune.data.store.dataset import Dataset
 from packtune.errors import UserError, printable
@@ -33,7 +35,10 @@ from packtune.packing.steps import Batch
 from packtune.shipped import user_path
 from packtune.training.evaluation import held_out_steps, scores
 from packtune.training.ranks.world import World, local_device
+from packtune.training.run.identity import EVAL_DATA
 from packtune.training.run.results import Result, open_result
+from packtune.training.run.resume import RECORD
+from packtune.training.state import read_state
 
 PACK_TOKENS = 4096  # No activations are kept, so this fits wherever the model does.
 
@@ -41,18 +46,19 @@ PACK_TOKENS = 4096  # No activations are kept, so this fits wherever the model d
 def read_settings(args: argparse.Namespace, result: Result) -> Config:
     """By default a run's model is scored with the run's settings, and always with its own tokenizer."""
     own = json.dumps(result.tokenizer, ensure_ascii=False)
-    places = [f"model.path={own}", f"tokenizer.path={own}"]
-    if not args.config and (saved := Path(args.model).expanduser() / "config.yaml").exists():
-        args.config = str(saved)
-        places += [
-            "tokenizer.chat_template=null",
-            *["lora.adapter=null"] * (b"\nlora:" in saved.read_bytes()),
-        ]
-    cfg = load_shipped_config(args.config, [*places, *args.words], trains=False)
+    words = [f"model.path={own}", f"tokenizer.path={own}", *args.words]
+    with NamedTemporaryFile("w", encoding="utf-8", suffix=".yaml") as file:
+        if not args.config and (saved := Path(args.model).expanduser() / "config.yaml").exists():
+            # This leaves out a recipe's own keys, and the template, which the model has by now.
+            known, given = key_types(PretrainConfig).keys() - {"tokenizer.chat_template"}, read_yaml(saved)
+            given += [(f"{name}.{key}", x[key]) for name, x in given if isinstance(x, dict) for key in x]
+            print(dump_yaml({key: value for key, value in given if key in known}), file=file, flush=True)
+            args.config = file.name
+        cfg = load_shipped_config(args.config, words, trains=False)
     return cfg.for_context(stated_context(result.architecture.config))
 
 
-def rows_to_score(cfg: Config, result: Result) -> Dataset:
+def rows_to_score(cfg: Config, result: Result, record: Path) -> Dataset:
     """data.eval, which may be the very file that was trained on, or else the rows that a run held out."""
     data = replace(cfg.data, train=cfg.data.eval, eval=None) if cfg.data.eval else cfg.data
     if not (cfg.data.eval or (data.train and (data.eval_share or data.split))):
@@ -63,6 +69,12 @@ def rows_to_score(cfg: Config, result: Result) -> Dataset:
     setting, size = "data.eval" if cfg.data.eval else "data.train", result.architecture.vocab_size
     every, held = load_data(data, stages, cfg.train.seed, vocab_size=size, setting=setting)
     rows = held or every
+    if (
+        held
+        and record.exists()
+        and read_state(record).identity.get(EVAL_DATA) not in (None, held.fingerprint)
+    ):
+        print("These are not the rows that the run held out, so it may have trained on some. Set data.eval.")
     if rows.longest_sample > (most := result.architecture.longest_sample or sys.maxsize):
         raise UserError(f"This model can take samples of up to {most:,} tokens. Set data.max_length={most}.")
     return rows
@@ -106,11 +118,13 @@ def main() -> None:
     if not args.words or ("=" in args.words[0] and not Path(args.words[0]).exists()):
         raise UserError("Name a model, a run, a checkpoint or an adapter: packtune eval MODEL data.eval=FILE")
     args.model = user_path(args.words.pop(0))
+    if unread := [word for word in args.words if first_word(word) in ("model", "lora")]:
+        raise UserError(f"eval scores MODEL as it is, so remove {unread[0]}. MODEL may be an adapter.")
     tune_process()
     with redirect_stdout(sys.stderr if args.json else sys.stdout):
         result, world = open_result(args.model, args.base and user_path(args.base)), World(local_device())
         cfg = read_settings(args, result)
-        data = rows_to_score(cfg, result)
+        data = rows_to_score(cfg, result, Path(args.model).expanduser() / RECORD)
         fuse_layers(model := result.load(cfg.train.precision, world.device))
         found = score(cfg, model, data, world, args.worst)
     if args.json:

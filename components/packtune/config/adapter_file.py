@@ -56,7 +56,11 @@ def own_tokenizer(folder: str) -> str | None:
 
 
 def refuse_merged(model: str, adapter: str) -> None:
-    """A run's model/ and an export hold their adapter already."""
-    folder, own = (Path(path).expanduser().resolve() for path in (model, adapter))
-    if own.name == "adapter" and folder in (own.parent, own.with_name("model"), own.with_name("best")):
+    """A run's model/ and best/, and an export, hold their adapter already."""
+    config = read_adapter_config(adapter)
+    paths = model, adapter, str(config.get(BASE_MODEL))
+    folder, own, base = (Path(path).expanduser().resolve() for path in paths)
+    run = own.parents[1] if own.parent.name == "best" else own.parent
+    is_ours = own.name == "adapter" and "inference_mode" not in config  # peft always writes that key.
+    if is_ours and folder in {own.parent, run / "model", run / "best"} - {base}:
         raise UserError(f"{model} has an adapter merged in already. Give {adapter}'s base model, or none.")

@@ -144,7 +144,10 @@ def freeze(architecture: Architecture, patterns: Sequence[str]) -> Architecture:
     """`architecture`, with the weights frozen in whose dotted names a glob matches whole parts."""
     frozen, names = set[str](), first_names(architecture.network) if patterns else {}
     for pattern in patterns:
-        matched = {first for name, first in names.items() if fnmatchcase(f".{name}.", f"*.{pattern}.*")}
+        globs = [pattern]
+        if span := re.search(r"\[(\d{1,3})-(\d{1,3})\]", pattern):  # A glob reads [0-15] as 0, 1 or 5.
+            globs = [pattern.replace(span[0], str(n), 1) for n in range(int(span[1]), int(span[2]) + 1)]
+        matched = {names[name] for glob in globs for name in names if fnmatchcase(f".{name}.", f"*.{glob}.*")}
         if not matched:
             examples = f"{architecture.embedding} and {list(architecture.shapes)[-3]}"
             raise UserError(f"train.freeze: {pattern!r} matches no weight. They have names like {examples}.")

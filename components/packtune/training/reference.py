@@ -55,6 +55,7 @@ def score_reference(run: Run, model: PackedModel) -> Reference:
     cache = Cache(path, find_files(path), run.cfg.data.cache_dir)
     scorer = [
         *map(identity.get, DECIDING),
+        run.lora and run.lora.adapter and run.lora.scale,
         run.architecture.vocab_size,
         str(run.plan.dtype),
         version("transformers"),
@@ -62,6 +63,8 @@ def score_reference(run: Run, model: PackedModel) -> Reference:
     bar = tqdm(desc="Scoring with the reference", unit=" pairs", delay=1, disable=not world.is_main)
     scored = 0
     with bar, ExitStack() as stack:
+        if run.lora and run.lora.adapter and run.lora.dropout:  # Fresh adapters add nothing to drop.
+            stack.callback(model.eval().train)
         for keys, batches in _new_rows(run):
             description = {"reference": scorer, "rows": hash_value(keys)}
             entry = cache.find(description) if identity else None  # `verify` has no identity.

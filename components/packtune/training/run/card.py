@@ -8,14 +8,17 @@ from typing import Any
 import xxhash
 
 from packtune.atomic import drafting
+from packtune.config import DistillConfig, DpoConfig
 from packtune.hub import is_hub_id
 from packtune.training.reporting.history import METRICS, read_metrics
 from packtune.training.reporting.summary import held_out_losses
+from packtune.training.run.identity import deciding_settings
 from packtune.training.setup import Setup
 from packtune.training.state import RunState
 
 # A card is often published, so it leaves out a recipe's own keys, and those that hold paths or free text.
-SHOWN = re.compile(r"(data|batch|optimizer|train|lora|dpo|distill)\.(?!branch_from)")
+SECTIONS = re.compile(r"(data|batch|optimizer|train|lora|dpo|distill)\.(?!branch_from)")
+SHOWN = set(filter(SECTIONS.match, deciding_settings(DpoConfig) | deciding_settings(DistillConfig)))
 
 
 def origin(setup: Setup) -> dict[str, Any]:
@@ -52,7 +55,7 @@ def _text(state: RunState, run: Path) -> str:
         losses = held_out_losses(lines)
         for step in sorted({min(losses, default=0), max(losses, default=0)} & losses.keys()):
             facts[f"Held-out loss after step {step:,}"] = f"{losses[step]:.4f}"
-    settings = {key: json.dumps(x) for key, x in identity.items() if SHOWN.match(key) and x not in (None, [])}
+    settings = {key: json.dumps(x) for key, x in identity.items() if key in SHOWN and x not in (None, [])}
     return "\n".join(
         [
             "---",

@@ -7,7 +7,7 @@ safetensors directly, because torch's writer first builds each file in memory.
 import json
 import re
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.optim import Optimizer
 
-from packtune.atomic import flush_to_disk, unfinished, writing
+from packtune.atomic import discard, flush_to_disk, unfinished, writing
 from packtune.data.store.describe import hash_file
 from packtune.errors import UserError
 from packtune.hub import tensor_names
@@ -32,7 +32,8 @@ BASE = "base"
 OPTIMIZER = "optimizer."  # then the weight's name, a dot, and the optimizer's name for the tensor
 REMAINDER = "remainder."  # then the name of a bf16 weight: the low 16 bits of its fp32 master
 FORMAT_1_BASE = ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json")
-# Format 1 named some of Nemotron-H's weights otherwise than transformers does.
+# Format 1 named some of Nemotron-H's weights otherwise than transformers does. This key tells such a run.
+FORMAT_1_HYBRID = "the model's pattern"
 FORMAT_1_HYBRID_NAMES = {"embed_tokens": "embeddings", "model.norm.": "model.norm_f.", ".dynamics.": "."}
 
 Parts = dict[str, tuple[int, Tensor]]  # of each tensor, where this rank's shard starts, and the shard
@@ -47,12 +48,11 @@ def shard_path(checkpoint: Path, rank: int) -> Path:
     return checkpoint / f"shard-{rank:05d}.safetensors"
 
 
-def list_checkpoints(output_dir: Path, kind: str = "step") -> list[Path]:
-    """A run's checkpoints, oldest first."""
-    named = (
-        path for path in output_dir.glob("checkpoints/*") if re.fullmatch(rf"{kind}-\d{{6,}}", path.name)
-    )
-    return sorted(filter(Path.is_dir, named), key=lambda path: int(path.name.removeprefix(f"{kind}-")))
+def list_checkpoints(output_dir: Path, kind: str = "step", since: int = 0) -> list[Path]:
+    """A run's checkpoints from the step `since` on, oldest first."""
+    folders = filter(Path.is_dir, output_dir.glob("checkpoints/*"))
+    steps = {x: int(match[1]) for x in folders if (match := re.fullmatch(rf"{kind}-(\d{{6,}})", x.name))}
+    return sorted((folder for folder in steps if steps[folder] >= since), key=steps.__getitem__)
 
 
 def find_checkpoint(path: Path) -> Path:
@@ -86,8 +86,13 @@ def verify_checkpoint(checkpoint: Path, rank: int = 0, ranks: int = 1) -> RunSta
     return state
 
 
-def holds_only_own_files(checkpoint: Path) -> bool:
-    """Whether packtune wrote all that is in this folder, and so may delete it."""
+def prune(checkpoints: Iterable[Path]) -> None:
+    """Delete those in which packtune wrote every file."""
+    for checkpoint in filter(_holds_only_own_files, checkpoints):
+        discard(checkpoint)
+
+
+def _holds_only_own_files(checkpoint: Path) -> bool:
     try:
         state = read_state(checkpoint / STATE)
     except UserError:
@@ -157,7 +162,7 @@ class SavedTensors:
     def __init__(self, checkpoint: Path) -> None:
         self.shards: dict[str, list[Tensor]] = {}  # in order along dimension 0
         state = read_state(checkpoint / STATE)
-        renames = FORMAT_1_HYBRID_NAMES if state.identity.get("the model's pattern") else {}
+        renames = FORMAT_1_HYBRID_NAMES if state.identity.get(FORMAT_1_HYBRID) else {}
         for file in _shards(checkpoint, state):
             for key, shard in load_file(file).items():
                 for old, new in renames.items():

@@ -94,7 +94,7 @@ class Checkpointer:
 
     def keep_if_best(self, loss: float) -> None:
         """Count the evaluation of this step. With `train.eval_every`, the lowest `loss` becomes `best/`."""
-        if self.run.cfg.train.eval_every:
+        if self.run.cfg.train.eval_every or self.begun.best_step:
             self.begun = self.done = self.begun.evaluated(loss)
             if not self.done.misses:
                 self._submit("best", {})
@@ -171,5 +171,4 @@ class Checkpointer:
                 discard(checkpoint)
         saved = files.list_checkpoints(self.run.folder, kind)
         surplus = saved[: saved.index(checkpoint) + 1][: -self.cfg.keep] if kind == "step" else saved
-        for old in filter(files.holds_only_own_files, {*surplus} - {checkpoint}):
-            discard(old)
+        files.prune({*surplus} - {checkpoint})

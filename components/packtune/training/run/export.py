@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 
-from packtune.atomic import discard, link_or_copy, updating
+from packtune.atomic import link_or_copy, updating
 from packtune.config.adapter_file import BASE_MODEL, CONFIG, WEIGHTS
 from packtune.config.model_file import read_generation_config, text_section
 from packtune.errors import UserError
@@ -21,9 +21,10 @@ from packtune.model.lora import peft
 from packtune.model.weights import Weights, base_tensors, open_weights, quantized, save
 from packtune.model.weights.stored import Layout
 from packtune.model.weights.vocabulary import grow_vocabulary
+from packtune.training.run import checkpoint as files
 from packtune.training.run.base_digest import BASE_WEIGHTS, base_digest, has_weights
 from packtune.training.run.card import write_card
-from packtune.training.run.checkpoint import BASE, STATE, SavedTensors, list_checkpoints, verify_checkpoint
+from packtune.training.run.checkpoint import BASE, STATE, SavedTensors, verify_checkpoint
 from packtune.training.setup import Setup
 from packtune.training.state import RunState, read_state
 
@@ -74,8 +75,10 @@ def export_checkpoint(checkpoint: Path, folder: Path, base: str | None = None, d
 
 def export_run(checkpoint: Path, output_dir: Path, base: str) -> RunState:
     """Write a run's `model/` and any `best/`. Any `adapter/` comes first, since it needs no base model."""
-    export, best, bests = Export(checkpoint, base), output_dir / "best", list_checkpoints(output_dir, "best")
+    export, best = Export(checkpoint, base), output_dir / "best"
     state, written = export.state, [output_dir / "model"]
+    # An earlier one may have stayed for a user's files. A later one is from before a kill.
+    bests = files.list_checkpoints(output_dir, "best", state.best_step)
     is_best = bests and state.best_step == state.step
     if export.adapter:
         with updating(output_dir / "adapter", (WEIGHTS,), outdated=WEIGHTS) as draft:
@@ -91,11 +94,11 @@ def export_run(checkpoint: Path, output_dir: Path, base: str) -> RunState:
     for folder in written:
         write_card(folder, state, output_dir)
     if bests and not is_best:
-        export_checkpoint(bests[-1], best, base)
-        kept = read_state(bests[-1] / STATE)
+        export_checkpoint(bests[0], best, base)
+        kept = read_state(bests[0] / STATE)
         state = replace(state, best_step=kept.step, best_loss=kept.best_loss)
-    for each in () if state.identity.get("train.qat") else bests:  # Only they can be exported as floats.
-        discard(each)
+    if not state.identity.get("train.qat"):  # Only its checkpoint can be exported as floats.
+        files.prune(bests)
     return state
 
 

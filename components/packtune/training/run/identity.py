@@ -31,11 +31,8 @@ PATHS: tuple[str, ...] = (
     "teacher.path",
 )
 PATHS += ("lora.adapter",)
-MODEL_CONFIG, ADAPTER, DATA = (
-    "the model's config.json",
-    "the adapter (lora.adapter)",
-    "the training data (data.train)",
-)
+MODEL_CONFIG, ADAPTER = "the model's config.json", "the adapter (lora.adapter)"
+DATA, EVAL_DATA = "the training data (data.train)", "the evaluation data (data.eval)"
 
 
 def deciding_settings(tree: Any) -> dict[str, Any]:
@@ -86,7 +83,7 @@ def identify(setup: Setup, recipe: str) -> dict[str, Any]:
         "the recipe": Path(recipe).stem,
         "the tokenizer or its chat template": setup.tokenizer.fingerprint,
         DATA: _digest(data.fingerprint.encode(), order.tobytes(), weights),
-        "the evaluation data (data.eval)": eval_data.fingerprint if eval_data else None,
+        EVAL_DATA: eval_data.fingerprint if eval_data else None,
         "the checksums of the Megatron files": data.checksum + (eval_data.checksum if eval_data else ""),
     }
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from packtune.atomic import discard, drafting, link_or_copy
+from packtune.atomic import drafting, link_or_copy
 from packtune.config import Config, DistillConfig
 from packtune.config.model import LoraConfig
 from packtune.config.model_file import read_config
@@ -80,8 +80,7 @@ def resume_state(folder: Path, new: RunState, setup: Setup, recipe: str) -> RunS
     """The state to go on from: `new`, at the position of the folder's last checkpoint."""
     saved, exported = _read_saved(folder)
     if saved.step == 0:
-        for stale in checkpoint.list_checkpoints(folder, "best"):  # of a run that this one replaces
-            discard(stale)
+        checkpoint.prune(checkpoint.list_checkpoints(folder, "best"))  # of a run that this one replaces
         if not setup.cfg.train.branch_from:
             return _compare(saved, new, setup.cfg)[0]
         saved = _branch(
@@ -122,6 +121,8 @@ def _branch(parent: Path, folder: Path, new: RunState, cfg: Config) -> RunState:
 
     On the same steps of rows it keeps its place in the data and the schedule. On others, both start anew.
     """
+    if parent.name.startswith("best-"):
+        raise UserError(f"{parent} has no optimizer state. Branch from a step-NNNNNN, or export this one.")
     saved = _read_checkpoint(parent)
     new = _compare(saved, new, cfg)[0]
     inherited = {key: value for key, value in new.identity.items() if INHERITED.match(key)}
@@ -140,6 +141,8 @@ def _branch(parent: Path, folder: Path, new: RunState, cfg: Config) -> RunState:
         )
     checkpoint.verify_checkpoint(parent)
     own = {name: getattr(new, name) for name in (*RENEWED, "default_dir") if name != "adapter"}
+    if pattern := saved.identity.get(checkpoint.FORMAT_1_HYBRID):  # The shards keep their old names.
+        own["identity"] = new.identity | {checkpoint.FORMAT_1_HYBRID: pattern}
     state = replace(saved, **own, steps=steps, first_step=saved.step, best_step=0, best_loss=None, misses=0)
     write_state(folder / RECORD, RunState())
     with drafting(checkpoint.checkpoint_path(folder, state.step)) as draft:
