@@ -1,6 +1,7 @@
 """A loss that compares a model's logits with a teacher's. Only a chunk of either exists at a time."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -23,16 +24,29 @@ class Logits(NamedTuple):
     cap: Cap = None
 
 
+def slice_sums(divergence: Divergence, caps: tuple[Cap, Cap], *tensors: Tensor) -> Tensor:
+    """The sums over a few tokens, from the two models' logits, the targets and their counts."""
+    ours, theirs, wanted, times = tensors
+    pair = soft_cap(ours.float(), caps[0]), soft_cap(theirs.float(), caps[1])
+    return (divergence(*pair, wanted) * times).sum(dim=1)
+
+
 def summed_divergence(
-    student: Logits, teacher: Logits, targets: Tensor, counts: Tensor, divergence: Divergence
+    student: Logits,
+    teacher: Logits,
+    targets: Tensor,
+    counts: Tensor,
+    divergence: Divergence,
+    sums_of: Callable[..., Tensor] = slice_sums,
 ) -> tuple[Tensor, Tensor]:
     """The loss and the other sums of `divergence` over the tokens, each of which counts `counts` times.
 
     Heads are often padded to different sizes, so only the tokens that both have are compared.
+    `sums_of` may be a compiled `slice_sums`.
     """
     (hidden, head, cap), size = student, min(len(student.head), len(teacher.head))
     teacher = teacher._replace(head=teacher.head.detach()[:size].to(teacher.hidden.dtype))
-    options = cap, divergence, torch.is_grad_enabled()
+    options = partial(sums_of, divergence, (cap, teacher.cap)), torch.is_grad_enabled()
     sums: tuple[Tensor, Tensor] = _DivergenceWithGradients.apply(  # type: ignore[no-untyped-call]
         hidden, head if len(head) == size else head[:size], teacher, targets, counts, options
     )
@@ -42,7 +56,7 @@ def summed_divergence(
 class _DivergenceWithGradients(GradientsMadeInForward):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, head: Tensor, teacher: Logits, *rest: Any) -> Any:
-        targets, counts, (cap, divergence, graded) = rest
+        targets, counts, (sums_of, graded) = rest
         weight, sums = head.detach().to(hidden.dtype), []
         hidden_grad = torch.zeros_like(hidden)
         head_grad = torch.zeros_like(head, dtype=torch.float32) if graded and head.requires_grad else None
@@ -53,8 +67,7 @@ class _DivergenceWithGradients(GradientsMadeInForward):
             for ours, theirs, wanted, times in in_chunks(slices, logits, taught, *labels):
                 with torch.set_grad_enabled(graded):
                     leaf = ours.detach().requires_grad_()
-                    pair = soft_cap(leaf.float(), cap), soft_cap(theirs.float(), teacher.cap)
-                    summed = divergence(*pair, wanted) @ times
+                    summed = sums_of(leaf, theirs.detach(), wanted.detach(), times.detach())
                     gradient = torch.autograd.grad(summed[0], leaf)[0] if graded else ours
                 ours.copy_(gradient)  # The logits make way for their gradient.
                 sums.append(summed.detach())
@@ -62,7 +75,7 @@ class _DivergenceWithGradients(GradientsMadeInForward):
                 states_grad.copy_(linear(logits, weight.T))
             if head_grad is not None:
                 add_weight_gradient(head_grad, logits, states)
-            del logits, taught, ours, theirs, leaf, pair, gradient, summed  # Make room for the next chunk's.
+            del logits, taught, ours, theirs, leaf, gradient, summed  # Make room for the next chunk's.
         ctx.save_for_backward(hidden_grad, head_grad)
         total = torch.stack(sums).sum(dim=0)
         ctx.mark_non_differentiable(others := total[1:].clone())

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from packtune.kernels import cross_entropy
 from packtune.kernels.device import compile_for_any_length, compile_layer
-from packtune.kernels.divergence import Divergence, Logits, summed_divergence
+from packtune.kernels.divergence import Divergence, Logits, slice_sums, summed_divergence
 from packtune.kernels.quiet import quietly
 from packtune.model.architecture import Architecture, build_network, first_names, set_weight
 from packtune.model.attention import CURRENT_PACK, packed_attention, rotate_by_sample
@@ -48,6 +48,7 @@ class PackedModel(nn.Module):
         self.architecture, self.dtype = architecture, dtype
         self.checkpoint_layers = 0  # this many layers, from the first, keep no activations and run twice
         self.softmax: Callable[..., Any] = cross_entropy.softmax_and_logsumexp  # `compile_layers` replaces it
+        self.slice_sums: Callable[..., Tensor] = slice_sums  # and this
         self.layer_forwards: list[Callable[..., Any]] = [layer.forward for layer in self.decoder_layers]
         self.balance: Balance | None = None  # in a mixture of experts, once it has memory
         self.export_dtypes: dict[str, torch.dtype] = {}  # by weight; evaluation rounds to them
@@ -105,7 +106,8 @@ class PackedModel(nn.Module):
     def divergence(self, pack: Pack, teacher: Logits, divergence: Divergence) -> tuple[Tensor, Tensor]:
         """A loss against a `teacher`'s logits and its other sums, over the trained tokens by weight."""
         targets = pack.distinct
-        return summed_divergence(self._target_logits(pack), teacher, targets.ids, targets.weights, divergence)
+        labels = targets.ids, targets.weights
+        return summed_divergence(self._target_logits(pack), teacher, *labels, divergence, self.slice_sums)
 
     @torch.no_grad()
     def teach(self, pack: Pack) -> Logits:
@@ -290,12 +292,13 @@ def _replace_layers(network: Any, architecture: Architecture, dtype: torch.dtype
 
 
 def compile_layers(model: PackedModel) -> None:
-    """Compile each layer but for its attention and experts, and on a GPU the loss's softmax.
+    """Compile each layer but for its attention and experts, a divergence, and on a GPU the loss's softmax.
 
     Layers of a kind share the same code, and the token count is symbolic, so a few graphs serve all packs.
     """
     trained = [any(weight.requires_grad for weight in layer.parameters()) for layer in model.decoder_layers]
     model.layer_forwards = list(map(compile_layer, model.layer_forwards, trained))
+    model.slice_sums = compile_for_any_length(slice_sums)
     plain = cross_entropy.softmax_and_logsumexp
     fused = compile_for_any_length(plain, split_reductions=False)  # or a small first chunk would split all
     # A CPU's logits are in its cache anyway.
