@@ -1,5 +1,5 @@
 # Each target makes .venv first if needed. Example: make run ARGS="data.train=my.jsonl"
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 
@@ -17,7 +17,8 @@ lint: .venv/.installed-dev
 	$(BIN)/mypy
 
 $(BIN)/pip:
-	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("packtune needs Python 3.11 or newer. Name one: make PYTHON=python3.12")'
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 14) or sys.exit(1)' \
+		|| { echo "packtune needs Python 3.14. Name it: make PYTHON=/path/to/python"; exit 1; }
 	$(PYTHON) -m venv .venv
 
 .venv/.installed: pyproject.toml constraints.txt | $(BIN)/pip
