@@ -103,6 +103,11 @@ def _torch_varlen(q: Tensor, k: Tensor, v: Tensor, documents: Documents, scoring
     return _varlen_attn()(q, *_gather_keys(k, v, documents), *bounds, *longest, **options)
 
 
+def _triton(q: Tensor, k: Tensor, v: Tensor, documents: Documents, scoring: Scoring) -> Any:
+    attend = import_module("packtune.kernels.triton_attention").Attention.apply
+    return attend(q, *_gather_keys(k, v, documents), scoring.sinks, documents, scoring)
+
+
 @cache
 def _varlen_attn() -> Callable[..., Tensor]:
     from torch.nn.attention.varlen import varlen_attn
@@ -150,6 +155,7 @@ def masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scoring: Sco
 KERNELS: dict[str, Callable[..., Tensor]] = {
     **{name: partial(_flash_attn, name) for name in FLASH_RELEASES},
     "torch varlen_attn": _torch_varlen,
+    "triton": _triton,
     FALLBACK: tiled_attention,  # A GPU tries those above it, in order.
     FUSED_CPU: lambda *inputs: import_module("packtune.kernels.cpu.attention").fused_attention(*inputs),
 }

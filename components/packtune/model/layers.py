@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import embedding
+from torch.nn.functional import embedding, embedding_bag
 
 from packtune.kernels.linear import grouped_linear, linear
 
@@ -79,13 +79,35 @@ def packed_experts(
             return output
         return output + embedding(experts, getattr(module, f"{name}_bias").float()).to(x.dtype)
 
-    states = x.index_select(0, order // chosen.shape[1])
+    def weighted(states: Tensor) -> Tensor:
+        return (states * weights.flatten().gather(0, order)[:, None]).to(x.dtype)
+
+    routes = order // chosen.shape[1], order.argsort().view(chosen.shape)
+    states = route(x, routes, True)
     if module.has_gate:
         states = module._apply_gate(layer("gate_up_proj", states))
     else:
         states = module.act_fn(layer("up_proj", states))
-    states = layer("down_proj", states.to(x.dtype))
     if getattr(module, "has_post_expert_norm", False):
-        states = module._apply_post_expert_norm(states, experts)
-    by_token = states.index_select(0, order.argsort()).unflatten(0, chosen.shape)
-    return torch.sum(by_token * weights[..., None], dim=1).to(x.dtype)
+        states = weighted(module._apply_post_expert_norm(layer("down_proj", states.to(x.dtype)), experts))
+    elif module.has_bias:
+        states = weighted(layer("down_proj", states.to(x.dtype)))
+    else:  # An expert's hidden states are usually the narrower.
+        states = layer("down_proj", weighted(states))
+    return route(states, routes, False)
+
+
+class _Route(torch.autograd.Function):
+    """Copy each token to its experts' rows, or sum those rows by token. Each is the other's gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, routes: tuple[Tensor, Tensor], to_experts: bool) -> Tensor:
+        ctx.back, (tokens, rows) = (routes, not to_experts), routes
+        return x.index_select(0, tokens) if to_experts else embedding_bag(rows, x.detach(), mode="sum")
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return route(grad, *ctx.back), None, None
+
+
+route: Callable[..., Tensor] = _Route.apply
