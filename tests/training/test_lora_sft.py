@@ -96,7 +96,7 @@ def test_new_tokens_are_trained_alike_on_any_ranks_and_across_a_stop(taught, tmp
     settings = [*taught, f"lora.quantize={quantize}", "lora.rank=3"]
     one, moving = tmp_path / "one", tmp_path / "moving"
     output = succeed(*settings, f"output_dir={one}", script=LORA)
-    assert "<start_of_turn><|end|>" in output and "torchao" not in output
+    assert "<start_of_turn> <|end|>" in output and "torchao" not in output
     stop = in_step(4, "os.kill(os.getpid(), signal.SIGTERM)")
     job = Job(*settings, "batch.pack_tokens=90", f"output_dir={moving}", ranks=2, script=LORA, before=stop)
     assert job.wait() == [143, 143], job.output
@@ -139,7 +139,7 @@ def test_full_sft_grows_the_vocabulary_and_boosts_the_new_rows_on_any_ranks(taug
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_full_sft_boosts_new_rows_with_bf16_weights_too(taught, tmp_path, ranks):
     options = ["optimizer.lr=2e-5", "train.bf16_weights=true", f"output_dir={tmp_path}"]
-    assert "new to the model: <start_of_turn><|end|>" in succeed(*taught, *options, ranks=ranks)
+    assert "new to the model: <start_of_turn> <|end|>" in succeed(*taught, *options, ranks=ranks)
     base, weights = (
         load_model(load_shipped_config(None, taught).model.path).head.weight,
         read_weights(tmp_path),

@@ -20,7 +20,8 @@ SILU, GELU_TANH = (1.0, 0.0), (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / 
 
 def launch(kernel: str, programs: int, *args: Any, **constants: Any) -> None:
     if programs:
-        getattr(import_module("packtune.kernels.triton_kernels"), kernel)[(programs,)](*args, **constants)
+        function = getattr(import_module("packtune.kernels.triton_kernels"), kernel)
+        function[(programs,)](*args, **constants, enable_fp_fusion=True)
 
 
 def _for_each(kernel: str, count: int, *args: Any, **constants: Any) -> None:

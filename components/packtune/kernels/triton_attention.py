@@ -149,7 +149,7 @@ def _launch(stage, documents, scoring, q, k, *tensors):
     kernel = (by_keys if stage == 2 else by_queries)[int(-(-tiles // 1)), len(documents.key_lengths), kv_heads]
     sizes = scoring.softcap or None, scoring.window or None, group, kv_heads, size, width, rows, keys
     problem = documents.cu_seqlens_q, documents.cu_seqlens_k, tokens, scoring.scale or size**-0.5
-    kernel(q, k, *tensors, *problem, *sizes, num_warps=warps, num_stages=stages)
+    kernel(q, k, *tensors, *problem, *sizes, num_warps=warps, num_stages=stages, enable_fp_fusion=True)
 
 
 class Attention(torch.autograd.Function):

@@ -105,7 +105,7 @@ def _parts(value: Any) -> Any:
         case CodeType():
             return value.co_code, value.co_consts, value.co_names, value.co_varnames, value.co_exceptiontable
         case type() | ModuleType():
-            members = vars(value).items()
+            members = [(k, v) for k, v in vars(value).items() if not k.startswith("__annotate")]
             own = [(k, v) for k, v in members if callable(v) or not k.startswith(("__", "_abc_"))]
             return own, getattr(value, "__bases__", None)
         case MethodType():
