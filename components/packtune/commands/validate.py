@@ -23,8 +23,8 @@ def validate(cfg: Any, ranks: int) -> str:
     if not isinstance(cfg, Config):
         return "The config is valid."
     check_loggers(cfg.log)
-    if ranks > 1 and ranks % cfg.parallel.replicas:
-        raise UserError(f"parallel.replicas is {cfg.parallel.replicas}. It must divide --nproc, {ranks}.")
+    if ranks > 1:
+        cfg.parallel.require_ranks(ranks)
     if cfg.output_dir and Path(cfg.output_dir).expanduser().is_file():
         raise UserError(f"output_dir {cfg.output_dir} is a file. Name a folder.")
 

@@ -127,9 +127,18 @@ class TrainConfig:
 class ParallelConfig:
     replicas: int = 1  # copies of the model, each sharded over ranks / replicas
     reduce_once: bool | None = None  # hold whole gradients until the last microbatch; unset: if they fit
+    stages: int = 1  # ranks in one pipeline
 
     def __post_init__(self) -> None:
-        require_positive("parallel", replicas=self.replicas)
+        require_positive("parallel", replicas=self.replicas, stages=self.stages)
+
+    def require_ranks(self, ranks: int) -> None:
+        if ranks % (self.replicas * self.stages):
+            given = [
+                f"parallel.{key} is {n}" for key, n in vars(self).items() if key != "reduce_once" and n > 1
+            ]
+            what = "Their product" if given[1:] else "It"
+            raise UserError(f"{' and '.join(given)}. {what} must divide the number of ranks, {ranks}.")
 
 
 @dataclass

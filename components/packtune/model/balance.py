@@ -29,6 +29,8 @@ class Balance:
         self.watching = False
         self.logits: dict[int, Tensor] = {}  # by layer
         self.chosen: dict[int, Tensor] = {}
+        # In a pipeline, how the names of the layers that just ran start, and the loss of those before them.
+        self.chunk: tuple[tuple[str, ...], Any] = ("",), 0
 
     def watch_routers(self) -> None:
         for number, experts in enumerate([] if self.watching else self.layers):
@@ -46,13 +48,13 @@ class Balance:
 
     def loss(self, pack: Pack) -> Tensor:
         """Summed over the trained tokens of the pack that was just computed. An even load gives 1 a token."""
-        rows, counts, losses = pack.distinct.rows, pack.distinct.counts.float(), []
-        for number, experts in enumerate(self.layers):
+        rows, counts, (names, total) = pack.distinct.rows, pack.distinct.counts.float(), self.chunk
+        for number, experts in (each for each in enumerate(self.layers) if each[1].module.startswith(names)):
             chosen, probs = self.chosen.pop(number)[rows], self.logits.pop(number)[rows].softmax(-1)
             self.picks[number].index_add_(0, chosen.flatten(), counts.repeat_interleave(chosen.shape[1]))
             last = self.last_picks[number, : experts.size]
-            losses.append(counts @ probs @ (last * experts.size / last.sum()))
-        return torch.stack(losses).mean()
+            total = total + counts @ probs @ (last * experts.size / last.sum()) / len(self.layers)
+        return torch.as_tensor(total)
 
     def finish_step(self) -> None:
         if self.watching:

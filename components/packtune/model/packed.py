@@ -53,6 +53,7 @@ class PackedModel(nn.Module):
         self.balance: Balance | None = None  # in a mixture of experts, once it has memory
         self.export_dtypes: dict[str, torch.dtype] = {}  # by weight; evaluation rounds to them
         self.wait_for_save: Callable[[], None] = lambda: None  # to call before a weight is changed in place
+        self.absent: set[str] = set()  # the weights that other stages of a pipeline hold
         self._head_inputs: list[Tensor] = []
         self._scored = ScoredRows()
         self._replaced: dict[Any, Any] = {self.head: self._stop_at_head}
@@ -148,6 +149,10 @@ class PackedModel(nn.Module):
         else:
             return []
         return [(hidden @ down.to(hidden.dtype).T, up)]
+
+    def call(self, function: Callable[[], Tensor]) -> Tensor:
+        """FSDP treats this as a forward pass."""
+        return function()
 
     def reshard_all(self) -> None:
         """Free the weights that FSDP leaves gathered after a forward pass with no backward."""

@@ -18,6 +18,8 @@ class Cost(NamedTuple):
     gathered: float = 0.0  # the key and value of one shared token, copied for one more branch
     heads: int = 0  # of attention, which the ranks of a split sample deal out; 0: no sample is split
     shares: bool = True  # whether samples can share a prefix
+    stages: int = 1  # ranks that take the same packs, one after the other
+    packs: int = 1  # a rank's packs come in multiples of this
 
     def size(self, length: ArrayLike, shared: ArrayLike = 0) -> Floats:
         """The room that samples of `length` tokens take in a pack that holds their first `shared` already."""

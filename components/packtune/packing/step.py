@@ -56,7 +56,8 @@ def pack_step(
 
     With `whole`, each row's samples stay together and in order in one pack, which lists its `whole_rows`.
     """
-    sharing = shares_prefixes(cfg, cost)
+    sharing, lanes = shares_prefixes(cfg, cost), ranks // cost.stages
+    rank, ranks = rank % lanes, lanes * cost.packs  # A pipeline's packs are evened out as those of ranks are.
     rows = sorted(batch.rows, key=lambda row: row.samples[0].input_ids.tobytes()) if whole else batch.rows
     samples = [sample for row in rows for sample in row.samples]
     if sharing and not whole:
@@ -86,9 +87,10 @@ def pack_step(
                 scored_tokens += count_distinct_targets(members, firsts)
             elif not numbers:
                 spans.append((0, FILLER_TOKENS))
-        own = [(samples[number], holders[number]) for number in each_rank[rank]]
-        held = tuple(row_at[number] for number in each_rank[rank] if number in row_at)
-        packs.append(replace(_build(own, rank, cfg.packing, sharing), whole_rows=held))
+        for numbers in each_rank[rank::lanes]:
+            own = [(samples[number], holders[number]) for number in numbers]
+            held = tuple(row_at[number] for number in numbers if number in row_at)
+            packs.append(replace(_build(own, rank, cfg.packing, sharing), whole_rows=held))
     loss_tokens = int(sum(np.count_nonzero(sample.trained) for sample in samples))
     return Step(packs, batch, cfg.pack_tokens, sum(lengths), loss_tokens, scored_tokens, spans, len(split))
 

@@ -1,6 +1,7 @@
 """Build, shard and load a run's model."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,6 +25,7 @@ from packtune.model.weights.masters import keep_master
 from packtune.model.weights.quantized import quantized_matrices, through_quantized
 from packtune.model.weights.save import export_dtypes, read_layout
 from packtune.training.plan.choose import Plan
+from packtune.training.ranks.pipeline import Cut
 from packtune.training.ranks.sharding import shard
 from packtune.training.run.checkpoint import load_saved_weights
 from packtune.training.run.export import LAYOUT
@@ -61,6 +63,7 @@ def assemble_model(setup: Setup, plan: Plan, new_tokens: list[int], saved: Path 
         add_adapters(model, setup.lora, new_tokens)
     if cfg.train.bf16_weights:
         _store_in_bf16(model)
+    cut = Cut(model, setup) if world.stages > 1 else None
     shard(model, world)
     model.materialize(world.device)
     tables = (setup.architecture.embedding, setup.architecture.head)
@@ -74,7 +77,7 @@ def assemble_model(setup: Setup, plan: Plan, new_tokens: list[int], saved: Path 
             keep_master(name, weight)
 
     if saved and not setup.lora:
-        load_saved_weights(saved, model.trained_state())
+        load_saved_weights(saved, model)
     elif cfg.model.init == "random":
         init_weights(model, cfg.train.seed)
     else:
@@ -82,9 +85,10 @@ def assemble_model(setup: Setup, plan: Plan, new_tokens: list[int], saved: Path 
     if setup.lora:
         init_adapters(model, cfg.train.seed)
     world.barrier()  # Loading may take longer than a collective waits.
-    check_model(model)
+    with cut.running(0, None, None) if cut else nullcontext():  # A stage checks its own layers.
+        check_model(model)
     if saved and setup.lora:
-        load_saved_weights(saved, model.trained_state())
+        load_saved_weights(saved, model)
     elif setup.lora and setup.lora.adapter:
         start_adapters(setup, model, new_tokens)
 
@@ -107,7 +111,7 @@ def start_adapters(setup: Setup, model: PackedModel, new_tokens: list[int]) -> N
         given = read_adapter(
             folder, setup.architecture, open_weights(setup.architecture, setup.cfg.model.path), new_tokens
         )
-        if left_out := given.keys() - model.trained_state().keys():
+        if left_out := given.keys() - model.trained_state().keys() - model.absent:
             raise UserError(f"{folder} has {min(left_out)}. Unset lora.target_modules and train.freeze.")
     init_adapters(model, setup.cfg.train.seed, given)
 

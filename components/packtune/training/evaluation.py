@@ -16,8 +16,9 @@ from packtune.model import PackedModel
 from packtune.model.generation import generate
 from packtune.model.lora import LowRank
 from packtune.model.weights.masters import local_shard
-from packtune.objectives import Objective
-from packtune.packing import Step, StepRows
+from packtune.objectives import Objective, Stats
+from packtune.packing import Pack, Step, StepRows
+from packtune.training.ranks.pipeline import sums_of_packs
 from packtune.training.ranks.world import World
 from packtune.training.run.folder import Run
 
@@ -54,14 +55,18 @@ def scores(
     model: PackedModel, objective: Objective, sources: Iterable[tuple[str, Iterable[Step]]], world: World
 ) -> dict[str, float]:
     """`eval_loss` and the objective's other means. Of several sources, each also gets `eval_loss/NAME`."""
+
+    def score(pack: Pack) -> Stats:
+        loss, stats = objective(model, pack)
+        return {"loss": loss, **stats}
+
     totals, counts, means = dict[str, float](), Counter[str](), {}
     for source, steps in sources:
         sums: dict[str, torch.Tensor] = {}
         for step in steps:
             counts[source] += objective.count(step)
-            for pack in step.packs:
-                loss, stats = objective(model, pack.to(world.device))
-                sums = {name: x.double() + sums.get(name, 0) for name, x in {"loss": loss, **stats}.items()}
+            for each in sums_of_packs(score, step.packs, world):
+                sums = {name: x.double() + sums.get(name, 0) for name, x in each.items()}
         for name, total in zip(sums, world.sum(*sums.values()), strict=True):
             totals[name] = totals.get(name, 0) + total
             means[f"eval_{name}/{source}"] = total / counts[source]

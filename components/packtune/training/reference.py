@@ -26,6 +26,7 @@ from packtune.packing import StepRows, pack_step
 from packtune.packing.steps import Batch
 from packtune.training.build import start_adapters
 from packtune.training.evaluation import held_out_steps
+from packtune.training.ranks.pipeline import map_packs
 from packtune.training.run.base_digest import BASE_WEIGHTS, has_weights
 from packtune.training.run.checkpoint import load_saved_weights
 from packtune.training.run.folder import Run
@@ -122,10 +123,8 @@ def _score(run: Run, model: PackedModel, batch: Batch) -> Scores:
     """This rank's share of a step."""
     world, plan = run.world, run.plan
     packs = pack_step(batch, plan.batch, plan.cost, world.rank, world.size, whole=True).packs
-    log_probs = torch.cat([score_answers(model, pack.to(world.device))[0] for pack in packs])
-    return dict(
-        zip((_key(row) for pack in packs for row in pack.whole_rows), log_probs.tolist(), strict=True)
-    )
+    scored = map_packs(lambda pack: (pack.whole_rows, score_answers(model, pack)[0]), packs, world)
+    return {_key(row): pair for rows, pairs in scored for row, pair in zip(rows, pairs.tolist(), strict=True)}
 
 
 @contextmanager
@@ -142,7 +141,7 @@ def _at_its_start(run: Run, model: PackedModel, checkpoint: Path) -> Iterator[No
         )
     run.world.barrier()  # Loading may take longer than a collective waits.
     yield
-    load_saved_weights(checkpoint, model.trained_state())
+    load_saved_weights(checkpoint, model)
 
 
 def _write(scores: list[list[float]], folder: Path) -> dict[str, Any]:

@@ -58,7 +58,7 @@ class Setup:
         """The most tokens that are computed together in training, and whether ranks can split them."""
         data, batch = self.data, self.cfg.batch
         if not self.has_pairs:
-            return data.longest_sample, batch.packing
+            return data.longest_sample, batch.packing and self.world.stages == 1
         pairs = [data[row].samples for row in data.row_tokens.argsort()[-100:]]  # the likeliest
         shares = batch.packing and batch.share_prefixes
         sizes = [sum(len(ids) for ids, _ in pair) - shares * sum(shared_lengths(pair)) for pair in pairs]
@@ -122,6 +122,8 @@ def read_model(cfg: Config, device: torch.device | None) -> Architecture:
         )
     if cfg.train.float8:
         _check_float8(architecture, device)
+    if cfg.log.samples and cfg.parallel.stages > 1:
+        raise UserError("A pipeline cannot generate. Unset log.samples, and use packtune generate.")
     if cfg.train.qat:
         quantized_matrices(architecture)
     if (cfg.train.patience or cfg.log.samples) and not (

@@ -114,5 +114,5 @@ def load_weights(model: PackedModel, source: str | Weights) -> None:
     ).items():
         if name in weights:
             fill(name, weights[name], read())
-        else:  # QLoRA gave it no memory. Every rank holds it whole, in NF4.
+        elif name not in model.absent:  # QLoRA gave it no memory. Every rank holds it whole, in NF4.
             quantized[name].quantized = NF4Matrix(read().to(device))

@@ -35,8 +35,8 @@ def boost_new_tokens(optimizer: Optimizer, model: PackedModel, run: Run) -> None
     rates = {weight: group["lr"] for group in optimizer.param_groups for weight in group["params"]}
     step_on_masters(optimizer)  # Its hooks must run before those of `_boost`.
     for name, rms in run.remember("embedding_rms", root_mean_squares).items():
-        weight = model.get_parameter(name.replace("weight", "row_changes") if run.lora else name)
-        if weight.requires_grad and rates.get(weight):
+        weight = model.weights().get(name.replace("weight", "row_changes") if run.lora else name)
+        if weight is not None and weight.requires_grad and rates.get(weight):  # Only the last stage has it.
             rows = list(map(run.new_tokens.index, tokens)) if run.lora else tokens
             _boost(optimizer, weight, rows, PACE * rms / rates[weight], run.state.step)
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from packtune.model import PackedModel
 from packtune.packing import Step
 from packtune.training.plan.memory import GPU_PACK_TOKENS, Measured
+from packtune.training.ranks.pipeline import sums_of_packs
 from packtune.training.ranks.world import World
 
 Sums = dict[str, Tensor]
@@ -53,7 +54,7 @@ class Backoff:
                 given["cfg"] = replace(given["cfg"], pack_tokens=self.pack_tokens)
                 step = self.packer(step.batch)
             try:
-                return step, [{key: x.detach() for key, x in sums.items()} for sums in forward_backward(step)]
+                return step, self._compute(forward_backward, step)
             except torch.OutOfMemoryError:
                 if self.world.size > 1 or not (change := self._shrink(step)):
                     raise
@@ -62,6 +63,14 @@ class Backoff:
             self.model.zero_grad()
             gc.collect()  # Not inside `except`, where the traceback still holds the activations.
             torch.cuda.empty_cache()
+
+    def _compute(self, forward_backward: Callable[[Step], Iterable[Sums]], step: Step) -> list[Sums]:
+        def detached(step: Step) -> list[Sums]:
+            return [{key: x.detach() for key, x in sums.items()} for sums in forward_backward(step)]
+
+        if self.world.stages == 1:
+            return detached(step)
+        return sums_of_packs(lambda pack: detached(replace(step, packs=[pack]))[0], step.packs, self.world)
 
     def _shrink(self, step: Step) -> str | None:
         largest = min(max(len(pack.input_ids) for pack in step.packs), step.pack_tokens or 0)

@@ -19,7 +19,15 @@ from packtune.packing import Cost, Step, StepRows
 from packtune.packing.prefixes import usual_prefix
 from packtune.packing.step import shares_prefixes
 from packtune.training.plan.footprint import Footprint
-from packtune.training.plan.memory import GPU_SHARE, Measured, fit_packs, memory_per_rank, shortfall
+from packtune.training.plan.memory import (
+    CPU_PACK_TOKENS,
+    GPU_PACK_TOKENS,
+    GPU_SHARE,
+    Measured,
+    fit_packs,
+    memory_per_rank,
+    shortfall,
+)
 from packtune.training.setup import Setup
 
 # Compiling takes about as long as it saves on this many activations. On a CPU that is 100,000 tokens of
@@ -85,11 +93,14 @@ def make_plan(setup: Setup, steps: int, steps_done: int = 0) -> Plan:
 def _choose(setup: Setup, steps_left: int) -> Plan:
     cfg, data, world, layers = setup.cfg, setup.data, setup.world, setup.architecture.layers
     step_tokens = cfg.batch.tokens or data.row_tokens.mean() * min(cfg.batch.size or 1, len(data))
-    rank_tokens, memory = math.ceil(step_tokens / world.size), _memory(setup)
+    rank_tokens, memory = math.ceil(step_tokens / world.lanes), _memory(setup)
     piece, splits = setup.longest_piece()
     longest = math.ceil(piece / (world.size if splits else 1))
     checkpointing, on_gpu = cfg.train.activation_checkpointing, world.device.type == "cuda"
     cost = scheduling_cost(setup.architecture, setup.longest_sample)
+    if world.stages > 1:  # More packs leave the stages less idle, until they are too small to be quick.
+        rounds = rank_tokens // (world.stages * (GPU_PACK_TOKENS if on_gpu else CPU_PACK_TOKENS)[0])
+        cost = cost._replace(heads=0, stages=world.stages, packs=world.stages * min(max(rounds, 1), 4))
 
     def holds_longest(footprint: Footprint, share: float = 1.0) -> bool:
         return footprint.peak(longest, 0 if checkpointing is False else len(layers)) <= share * memory
@@ -108,7 +119,7 @@ def _choose(setup: Setup, steps_left: int) -> Plan:
     prefix = 0
     if shares_prefixes(cfg.batch, cost):
         first = next(iter(StepRows(data, cfg.batch)))
-        prefix = usual_prefix([sample for row in first.rows for sample in row.samples], world.size)
+        prefix = usual_prefix([sample for row in first.rows for sample in row.samples], world.lanes)
     needs = longest, rank_tokens, checkpointing, prefix, cfg.batch.pack_tokens
     tokens, checkpointed = fit_packs(footprint, memory, *needs)
     batch = replace(cfg.batch, pack_tokens=tokens)
@@ -149,16 +160,16 @@ def _footprint(setup: Setup, compiled: bool) -> Footprint:
     cfg, world = setup.cfg, setup.world
     dtype = compute_dtype(cfg.train.precision, world.device)
     on_gpu, flash = world.device.type == "cuda", _backends(setup, dtype) != [FALLBACK]
-    sharding = world.size, world.replicas, bool(cfg.parallel.reduce_once)
+    sharding = world.lanes, world.replicas, bool(cfg.parallel.reduce_once)
     state = setup.lora, cfg.train.bf16_weights, cfg.optimizer.state == "8bit"
     extras = fused.usable(world.device), setup.teacher, setup.has_pairs
     footprint = Footprint(setup.architecture, dtype, on_gpu, flash, compiled, *sharding, *state, *extras)
-    return replace(footprint, qat=bool(cfg.train.qat))
+    return replace(footprint, qat=bool(cfg.train.qat), stages=world.stages)
 
 
 def _describe(plan: Plan, setup: Setup) -> list[str]:
     world, architecture = setup.world, setup.architecture
-    ranks = f"{world.size} ranks on " if world.size > 1 else ""
+    ranks = f"{world.size} ranks{f' in {world.stages} stages' * (world.stages > 1)} on " * (world.size > 1)
     kernels = " and ".join(_backends(setup, plan.dtype)) if plan.batch.packing else "padded, dense-mask"
     checkpointed = f"{plan.checkpoint_layers} of {len(architecture.layers)} layers checkpointed, "
     kind = "compiled" if plan.compile else "fused" if fused.usable(world.device) else "not compiled"

@@ -33,6 +33,7 @@ class Footprint:
     teacher: tuple[Architecture, LoraConfig] | None = None
     keeps_probs: bool = False  # as a preference loss does, unless layers are checkpointed
     qat: bool = False
+    stages: int = 1  # each of `ranks` ranks
 
     @property
     def layers(self) -> int:
@@ -44,7 +45,9 @@ class Footprint:
         inputs = checkpoint_layers * tokens * self.architecture.hidden_size * self.dtype.itemsize
         # Backward holds gradients as large as one layer's activations, and those too if it recomputes them.
         working = max(each) * (2 if checkpoint_layers else 1)
-        activations = inputs + sum(each[checkpoint_layers:]) + max(working, self._loss(tokens))
+        # The first of P stages holds up to 3P - 1 chunks, each a 2P-th of the layers.
+        activations = (inputs + sum(each[checkpoint_layers:])) * (3 - 1 / self.stages) / 2
+        activations += max(working, self._loss(tokens))
         trains_head = not self.lora or self.architecture.head in self._adapted_tables
         if self.keeps_probs and trains_head and not checkpoint_layers:
             activations += tokens * self.architecture.vocab_size * self.dtype.itemsize
@@ -68,7 +71,13 @@ class Footprint:
         sharded = self._trained * (weight + 4 + (2 if self.eight_bit else 2 * weight))
         sharded += (parameters - self._quantized) * self.dtype.itemsize if self.lora else 4 * self._frozen
         teacher = self._teacher.resident if self._teacher else 0
-        return self._quantized * NF4_BYTES + sharded / (self.ranks // self.replicas) + teacher
+        return (self._quantized * NF4_BYTES + sharded / (self.ranks // self.replicas)) * self._share + teacher
+
+    @cached_property
+    def _share(self) -> float:
+        """Of the weights, the last stage's: the tables, and its part of the layers."""
+        in_layers = sum(matrix.size for matrix in self.architecture.matrices) / self.architecture.parameters
+        return 1 - in_layers * (1 - 1 / self.stages)
 
     @cached_property
     def state(self) -> float:
@@ -77,7 +86,8 @@ class Footprint:
         if self.ranks > 1:  # The embedding and head stay gathered. So do two layers, or with reduce_once all.
             entries = parameters - sum(matrix.size for matrix in self.architecture.matrices)
             tables = entries * (self.dtype.itemsize + (0 if self.lora else 4))
-            whole += tables + (self.gathered - tables) * (1 if self.reduce_once else min(1, 2 / self.layers))
+            held = 1 / self.stages if self.reduce_once or self.stages > 1 else min(1, 2 / self.layers)
+            whole += tables + (self.gathered - tables) * held
         return self.resident + whole + (self._teacher.state - self._teacher.resident if self._teacher else 0)
 
     @property

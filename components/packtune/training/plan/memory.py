@@ -56,7 +56,8 @@ def fit_packs(
     state, layers = footprint.state, footprint.layers
     budget = state + (memory - state) * (GPU_SHARE if footprint.on_gpu else CPU_SHARE)
     fewest, enough = GPU_PACK_TOKENS if footprint.on_gpu else CPU_PACK_TOKENS
-    counts = range(layers + 1) if checkpointing is None else [layers * checkpointing]
+    every = layers if footprint.stages > 1 else 1  # Checkpointing the first layers would spare one stage.
+    counts = range(0, layers + 1, every) if checkpointing is None else [layers * checkpointing]
     least = max(longest, min(fewest, step_tokens, given or fewest))
     wishes = [least, min(given, step_tokens)] if given else [least, 5 * prefix // 4, 2 * prefix]
     possible = [size for size in wishes if size >= least and footprint.peak(size, counts[-1]) <= budget]

@@ -16,13 +16,14 @@ from packtune.training.ranks.world import World
 
 def shard(model: PackedModel, world: World) -> None:
     """Split each weight along dimension 0 over the ranks of a replica. Layers are gathered as they run."""
-    if world.size == 1:
+    if world.lanes == 1:
         return
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 
-    shape = (world.replicas, world.size // world.replicas)
-    mesh = init_device_mesh(world.device.type, shape, mesh_dim_names=("replica", "shard"))
+    shape = (world.stages, world.replicas, world.lanes // world.replicas)
+    mesh = init_device_mesh(world.device.type, shape, mesh_dim_names=("stage", "replica", "shard"))
+    mesh = mesh["replica", "shard"]
     # NCCL connects a group at its first use, with memory that torch's cache may hold by then.
     for group in (*mesh.get_all_groups(), *form_groups().values()):
         dist.all_reduce(values := torch.zeros(group.size(), device=world.device), group=group)
@@ -38,7 +39,7 @@ def shard(model: PackedModel, world: World) -> None:
         # The loss is already divided by the count of all ranks, so gradients are summed.
         sharded.set_gradient_divide_factor(1.0)
         sharded.set_force_sum_reduction_for_comms(True)
-    for method in ("log_probs", "predictions", "divergence", "teach", "logits", "unpacked"):
+    for method in ("log_probs", "predictions", "divergence", "teach", "logits", "unpacked", "call"):
         register_fsdp_forward_method(model, method)
 
 
@@ -60,7 +61,7 @@ def microbatches(model: Any, packs: Sequence[Pack], world: World, reduce_once: b
     """
     for number, pack in enumerate(packs, 1):
         last = number == len(packs)
-        if world.size > 1:
+        if world.size > 1 and world.stages == 1:  # A pipeline sees to this itself.
             model.set_requires_gradient_sync(last or not reduce_once)
             model.set_requires_all_reduce(last)
             model.set_reshard_after_backward(last or not reduce_once)

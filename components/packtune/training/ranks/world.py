@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.distributed.rendezvous import rendezvous
 from tqdm import tqdm
 
+from packtune.config.training import ParallelConfig
 from packtune.errors import EXPECTED, UserError, error_message, printable
 from packtune.kernels.device import require_visible_gpu, start_gpu
 from packtune.launch import cluster_variables
@@ -30,6 +31,23 @@ class World:
     size: int = 1
     replicas: int = 1
     host_group: Any = None  # a gloo process group
+    stages: int = 1
+    lane_group: Any = None  # the ranks of this rank's stage, which each take other packs
+    stage_group: Any = None  # the ranks of this rank's pipeline, which take the same packs
+    cuts: list[Any] = field(default_factory=list)  # the student's and any teacher's share on this stage
+
+    @property
+    def lanes(self) -> int:
+        """The pipelines. A stage's ranks are neighbours, since they have the most to exchange."""
+        return self.size // self.stages
+
+    @property
+    def stage(self) -> int:
+        return self.rank // self.lanes
+
+    @property
+    def is_last_stage(self) -> bool:
+        return self.stage == self.stages - 1
 
     @property
     def is_main(self) -> bool:
@@ -81,19 +99,22 @@ def local_device() -> torch.device:
 
 
 @contextmanager
-def join_world(replicas: int = 1) -> Iterator[World]:
+def join_world(cfg: ParallelConfig | None = None) -> Iterator[World]:
     """Meet the other processes that torchrun or srun started. Alone, make no process group."""
     os.environ.update(cluster_variables(os.environ))
     size = int(os.environ.get("WORLD_SIZE", 1))
-    if size % replicas:
-        raise UserError(f"parallel.replicas is {replicas}. It must divide the number of ranks, {size}.")
+    (cfg := cfg or ParallelConfig()).require_ranks(size)
     world = World(local_device())
     with ExitStack() as stack:
         if size > 1:
             store, rank = connect(), int(os.environ["RANK"])
             backend = "nccl" if world.device.type == "cuda" else "gloo"
             dist.init_process_group(backend, store=store, rank=rank, world_size=size)
-            world = World(world.device, rank, size, replicas).with_own_group()
+            world = World(world.device, rank, size, cfg.replicas, stages=cfg.stages).with_own_group()
+            if cfg.stages > 1:
+                grid = torch.arange(size).view(cfg.stages, -1)
+                lane, stage = (dist.new_subgroups_by_enumeration(x.tolist())[0] for x in (grid, grid.T))
+                world = replace(world, lane_group=lane, stage_group=stage)
             stack.enter_context(_failing_together(store))
         try:
             yield world

@@ -22,6 +22,7 @@ from packtune.errors import UserError
 from packtune.hub import tensor_names
 from packtune.kernels.device import local_part
 from packtune.kernels.rounding import master_from
+from packtune.model import PackedModel
 from packtune.model.weights.masters import fill_shard, local_shard, master_of
 from packtune.training.ranks.sharding import zeros_sharded_like
 from packtune.training.ranks.world import World
@@ -119,13 +120,15 @@ def _is_zeroed(shard: Path) -> bool:
 
 def parts_to_save(weights: Mapping[str, Tensor], states: Mapping[Tensor, Any], world: World) -> Parts:
     """Views of this rank's share of the weights and the optimizer's `states` for them."""
-    in_first_replica = world.rank < world.size // world.replicas
+    lane = world.rank % world.lanes
+    in_first_replica = lane < world.lanes // world.replicas
     parts = {}
     for name, weight in weights.items():
         state = {f"{OPTIMIZER}{name}.{field}": x for field, x in states.get(weight, {}).items()}
         for key, tensor in {name: weight, **state}.items():
             first, shard = local_shard(tensor)
-            if shard.numel() and (in_first_replica if hasattr(tensor, "device_mesh") else world.is_main):
+            saves_whole = world.is_main if key == "expert_picks" else lane == 0  # Every stage has that one.
+            if shard.numel() and (in_first_replica if hasattr(tensor, "device_mesh") else saves_whole):
                 parts[key] = first, shard
         if name in parts and (master := master_of(weight)):
             parts[REMAINDER + name] = parts[name][0], master.remainder
@@ -193,10 +196,10 @@ class SavedTensors:
         return master_from(key, values, self.read(REMAINDER + key, first, count), first)
 
 
-def load_saved_weights(checkpoint: Path, weights: Mapping[str, Tensor]) -> None:
+def load_saved_weights(checkpoint: Path, model: PackedModel) -> None:
     """Each rank reads only its own shard of each."""
-    saved = SavedTensors(checkpoint)
-    if unmatched := weights.keys() ^ saved.weights:
+    saved, weights = SavedTensors(checkpoint), model.trained_state()
+    if unmatched := (weights.keys() ^ saved.weights) - model.absent:
         raise UserError(f"Only one of {checkpoint} and the model has {min(unmatched)}. Set a new output_dir.")
     for name, weight in weights.items():
         fill_shard(name, weight, saved.read_like(name, weight))
@@ -206,7 +209,8 @@ def load_optimizer_state(checkpoint: Path, weights: Mapping[str, Tensor], optimi
     saved = SavedTensors(checkpoint)
     for key, (shard, *_) in saved.shards.items():
         name, _, field = key.removeprefix(OPTIMIZER).rpartition(".")
-        if key.startswith(OPTIMIZER) and (weight := weights[name]).requires_grad:  # A branch may freeze it.
+        # The weight may be another stage's, or frozen in a branch.
+        if key.startswith(OPTIMIZER) and name in weights and (weight := weights[name]).requires_grad:
             tensor = torch.empty((), dtype=shard.dtype, device=weight.device)
             if shard.ndim:
                 tensor = zeros_sharded_like(weight, saved.shape(key), shard.dtype)

@@ -93,7 +93,7 @@ def open_run(cfg: Config, stages: Stages, recipe: str) -> Iterator[Run]:
 
     On leaving, it exports the model. It refuses rather than overwrite. `recipe` is the recipe's file.
     """
-    with join_world(cfg.parallel.replicas) as world, ExitStack() as stack:
+    with join_world(cfg.parallel) as world, ExitStack() as stack:
         setup, state, folder = _find_run(cfg, stages, recipe, world)
         identity = state.identity
         if not world.gather(world.is_main and is_trained(folder, state))[0]:
