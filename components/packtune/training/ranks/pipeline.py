@@ -6,10 +6,11 @@ All that is not in a layer lies on the last stage, so tied weights are one tenso
 embeds a step's packs for the first, and runs the recipe's own code on each pack's last chunk.
 """
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,8 +26,6 @@ from packtune.model.probe.trace import TOKENS, Trace
 from packtune.packing import Pack
 from packtune.training.ranks.world import World
 from packtune.training.setup import Setup
-
-T = TypeVar("T")
 
 
 def chunk_edges(architecture: Architecture, chunks: int, length: float, trained_share: float) -> list[int]:
@@ -54,10 +53,9 @@ def _check_cuts(architecture: Architecture, edges: list[int]) -> list[Any]:
     network = Trace(build_network(architecture.settings, torch.bfloat16)).network
     layers, ids = [network.get_submodule(layer.name) for layer in architecture.layers], torch.arange(TOKENS)
     inputs, outputs, ends = list[Any](), list[Any](), list[Tensor]()
+    poison = torch.where(ids > 0, 1, torch.nan)[:, None]
     for table in (module for module in network.modules() if isinstance(module, nn.Embedding)):
-        table.register_forward_hook(
-            lambda _, __, rows: rows * torch.where(ids > 0, 1, torch.nan)[:, None].to(rows)
-        )
+        table.register_forward_hook(lambda _, __, rows: rows * poison.to(rows))
     network.get_output_embeddings().register_forward_pre_hook(lambda _, x: ends.append(x[0]))
     for layer in layers:
         layer.register_forward_pre_hook(lambda _, x: inputs.append(x and x[0].shape))
@@ -94,34 +92,28 @@ class Cut:
     """One rank's share of a model. Make it before the model is sharded or given memory."""
 
     def __init__(self, model: PackedModel, setup: Setup) -> None:
-        self.model, self.world, architecture = model, setup.world, model.architecture
-        self.edges, stages = (
-            chunk_edges(architecture, _count_chunks(setup), *_usual_sample(setup)),
-            setup.world.stages,
-        )
-        self.chunks = range(self.world.stage, len(self.edges) - 1, stages)
-        self.own = {number for chunk in self.chunks for number in range(*self.edges[chunk : chunk + 2])}
+        self.model, self.world, architecture, world = model, setup.world, model.architecture, setup.world
+        self.edges = chunk_edges(architecture, _count_chunks(setup), *_usual_sample(setup))
+        self.chunks = range(world.stage, len(self.edges) - 1, world.stages)
+        self.own = {number for chunk in self.chunks for number in self.layers_of(chunk)}
         self.span: tuple[int, int | None, Tensor | None] | None = None  # the arguments of `running`
-        for number, (layer, output) in enumerate(
-            zip(model.decoder_layers, _check_cuts(architecture, self.edges), strict=True)
-        ):
+        outputs = _check_cuts(architecture, self.edges)
+        for number, (layer, output) in enumerate(zip(model.decoder_layers, outputs, strict=True)):
             rest = [None] * (len(output) - 1) if isinstance(output, tuple) else None
             layer.__class__, layer.gate = _gated(type(layer)), partial(self._gate, number, rest)
-        every = tuple(f"{layer.name}." for layer in architecture.layers)
-        mine = tuple(every[number] for number in self.own)
-        names = {*model.state_dict(), *architecture.shapes}
-        self._drop(
-            {
-                n
-                for n in names
-                if not (n.startswith(mine) if n.startswith(every) else self.world.is_last_stage)
-            }
-        )
-        if not self.world.cuts and not any(weight.requires_grad for weight in model.parameters()):
-            raise UserError(
-                f"Stage {self.world.stage} has nothing to train. Freeze less, or use fewer stages."
-            )
-        self.world.cuts.append(self)
+        self.prefixes = tuple(f"{layer.name}." for layer in architecture.layers)
+        self._drop({name for name in {*model.state_dict(), *architecture.shapes} if not self._holds(name)})
+        if not world.cuts and not any(weight.requires_grad for weight in model.parameters()):
+            raise UserError(f"Stage {world.stage} has nothing to train. Freeze less, or use fewer stages.")
+        world.cuts.append(self)
+
+    def layers_of(self, chunk: int) -> range:
+        return range(self.edges[chunk], self.edges[chunk + 1])
+
+    def _holds(self, name: str) -> bool:
+        if name.startswith(self.prefixes):
+            return any(name.startswith(self.prefixes[number]) for number in self.own)
+        return self.world.is_last_stage
 
     def _drop(self, names: set[str]) -> None:
         """Other stages' weights become views of one short vector, and are no longer parameters."""
@@ -133,9 +125,7 @@ class Cut:
                 delattr(module := self.model.get_submodule(path), key)
                 setattr(module, key, values.as_strided(tensor.shape, [1] * tensor.ndim))
 
-    def _gate(
-        self, number: int, rest: Any, call: Callable[..., Any], x: Tensor, *args: Any, **options: Any
-    ) -> Any:
+    def _gate(self, number: int, rest: Any, call: Any, x: Tensor, *args: Any, **options: Any) -> Any:
         if self.span is None:
             raise UserError("With parallel.stages, the model runs only inside Backoff.run and evaluate.")
         first, end, given = self.span
@@ -161,7 +151,7 @@ class Cut:
             try:
                 self.model.head_operands(pack)
             except _Edge as edge:
-                return edge.args[0][0].to(self.model.dtype)
+                return edge.args[0][0].to(self.model.dtype, copy=True)  # FSDP warns of a view.
 
         is_student = self is self.world.cuts[0]
         with self.running(first, end, given), torch.set_grad_enabled(is_student and torch.is_grad_enabled()):
@@ -170,14 +160,13 @@ class Cut:
 
 def _count_chunks(setup: Setup) -> int:
     """Two for each rank, if the student and any teacher have the layers for that."""
-    first = setup.world.cuts[0] if setup.world.cuts else None
-    models, stages = (
-        filter(None, (setup.architecture, setup.teacher and setup.teacher.architecture)),
-        setup.world.stages,
-    )
-    if (layers := min(len(model.layers) for model in models)) < stages:
+    if cuts := setup.world.cuts:
+        return len(cuts[0].edges) - 1
+    models = [setup.architecture, setup.teacher.architecture] if setup.teacher else [setup.architecture]
+    layers, stages = min(len(model.layers) for model in models), setup.world.stages
+    if layers < stages:
         raise UserError(f"parallel.stages is {stages}, and a model has only {layers} layers. Lower it.")
-    return len(first.edges) - 1 if first else stages * min(2, layers // stages)
+    return stages * min(2, layers // stages)
 
 
 def _usual_sample(setup: Setup) -> tuple[float, float]:
@@ -187,19 +176,21 @@ def _usual_sample(setup: Setup) -> tuple[float, float]:
     return lengths @ lengths / lengths.sum(), trained.sum() / lengths.sum()
 
 
-def map_packs(function: Callable[[Pack], T], packs: Sequence[Pack], world: World) -> list[T]:
+def map_packs[T](function: Callable[[Pack], T], packs: Sequence[Pack], world: World) -> list[T]:
     """`function` of each pack. With stages only the last one calls it, and the others get no results.
 
     If gradients are on, `function` must call `backward`, and the step's gradients are whole afterwards.
     """
     if world.stages == 1:
         return [function(pack.to(world.device)) for pack in packs]
+    # On any error torch would print its whole schedule, on every rank.
+    logging.getLogger("torch.distributed.pipelining.schedules").disabled = True
     try:
         return _Step(function, [pack.to(world.device) for pack in packs], world).run()
     except RuntimeError as error:  # torch wraps whatever a stage raises.
-        raise (
-            error.__cause__ if isinstance(error.__cause__, (*EXPECTED, torch.OutOfMemoryError)) else error
-        ) from None
+        if isinstance(error.__cause__, (*EXPECTED, torch.OutOfMemoryError)):
+            raise error.__cause__ from None
+        raise
 
 
 def sums_of_packs(
@@ -220,76 +211,69 @@ class _Step:
 
     def __init__(self, function: Callable[[Pack], Any], packs: list[Pack], world: World) -> None:
         self.function, self.packs, self.world, self.cut = function, packs, world, world.cuts[0]
-        self.graded, self.results, self.embedded = torch.is_grad_enabled(), list[Any](), list[Tensor]()
+        self.graded, self.results = torch.is_grad_enabled(), list[Any]()
         self.balance = self.cut.model.balance if self.graded else None
         self.widths = [cut.model.architecture.hidden_size for cut in world.cuts]
         self.shape = max(len(pack.input_ids) for pack in packs), sum(self.widths) + 8 * bool(self.balance)
+        self.embedded: list[Tensor] = []  # each pack's first message, on the first and the last stage
 
     def run(self) -> list[Any]:
-        from torch.distributed.pipelining import PipelineStage, ScheduleInterleaved1F1B
-
-        world, model, count = self.world, self.cut.model, len(self.packs)
-        is_first, chunks = world.stage == 0, len(self.cut.edges) - 1
-        self._set_sync(model, False)
+        model, is_sharded = self.cut.model, self.graded and self.world.lanes > 1
+        if is_sharded:
+            _set_sync(model, done=False)
         if self.balance:
             self.balance.watch_routers()
-        entered = torch.empty(
-            count * (is_first or world.is_last_stage), *self.shape, dtype=model.dtype, device=world.device
-        )
-        if world.is_last_stage:
-            entered = torch.stack(
-                [self._message([cut.run(pack, 0, 0) for cut in world.cuts]) for pack in self.packs]
-            )
-        self._pass(entered.detach(), sender=world.stages - 1, receiver=0)
-        self.embedded = [x.detach().requires_grad_(self.graded) for x in entered] if is_first else []
-
-        message = torch.empty(self.shape, dtype=model.dtype, device="meta", requires_grad=self.graded)
-        loss, start = torch.empty(1, device="meta", requires_grad=self.graded), torch.zeros(count)
-        ends = [torch.empty(1, device="meta"), *[message] * (chunks - 1), loss]
-        stages = [
-            PipelineStage(
-                _Chunk(self, chunk),
-                chunk,
-                chunks,
-                world.device,
-                *ends[chunk : chunk + 2],
-                group=world.stage_group,
-            )
-            for chunk in self.cut.chunks
-        ]
-        with quietly():
-            schedule = ScheduleInterleaved1F1B(stages, count, lambda x, _: x.sum(), scale_grads=False)
-            run = schedule.step if self.graded else schedule.eval
-            run(*[start] * is_first, target=start, number=torch.arange(count), return_outputs=False)
+        self._embed()
+        self._run_schedule()
         if self.graded:
-            gradient = torch.stack([x.grad for x in self.embedded]) if is_first else torch.empty_like(entered)
-            if world.gather(entered.requires_grad)[-1]:
-                self._pass(gradient, sender=0, receiver=world.stages - 1)
-            if entered.requires_grad:
-                entered.backward(gradient)
-            if self._set_sync(model, True):  # FSDP finishes in a backward, so it gets an empty one.
-                model.call(torch.ones((), requires_grad=True).clone).backward()
+            self._embed_backward()
+        if is_sharded:  # FSDP finishes in a backward, so it gets an empty one.
+            _set_sync(model, done=True)
+            model.call(torch.ones((), device=self.world.device, requires_grad=True).clone).backward()
         return self.results
 
-    def _pass(self, tensor: Tensor, sender: int, receiver: int) -> None:
-        if self.world.stage == sender:
-            dist.send(tensor, group=self.world.stage_group, group_dst=receiver)
-        elif self.world.stage == receiver:
-            dist.recv(tensor, group=self.world.stage_group, group_src=sender)
+    def _embed(self) -> None:
+        for pack in self.packs:
+            if self.world.is_last_stage:
+                self.embedded.append(self._message([cut.run(pack, 0, 0) for cut in self.world.cuts]))
+                dist.send(self.embedded[-1].detach(), group=self.world.stage_group, group_dst=0)
+            elif self.world.stage == 0:
+                self.embedded.append(self._receive(self.world.stages - 1).requires_grad_(self.graded))
 
-    def _set_sync(self, model: Any, done: bool) -> bool:
-        """Until it is `done`, FSDP keeps the weights gathered and the gradients whole."""
-        if sharded := self.graded and self.world.lanes > 1:
-            model.set_requires_gradient_sync(done)
-            model.set_is_last_backward(done)
-            model.set_reshard_after_backward(done)
-            model.set_reshard_after_forward(False)
-        return sharded
+    def _embed_backward(self) -> None:
+        world = self.world
+        is_trained = world.gather(any(x.requires_grad for x in self.embedded))[-1]
+        for x in self.embedded if is_trained else ():
+            if world.is_last_stage:  # One backward for all packs would sum their gradients in bf16.
+                x.backward(self._receive(0))  # type: ignore[no-untyped-call]
+            else:
+                assert x.grad is not None
+                dist.send(x.grad, group=world.stage_group, group_dst=world.stages - 1)
+
+    def _receive(self, stage: int) -> Tensor:
+        message = torch.empty(self.shape, dtype=self.cut.model.dtype, device=self.world.device)
+        dist.recv(message, group=self.world.stage_group, group_src=stage)
+        return message
+
+    def _run_schedule(self) -> None:
+        """A schedule has one shape and one number of microbatches, so each step makes its own."""
+        from torch.distributed.pipelining import PipelineStage, ScheduleInterleaved1F1B
+
+        world, count, chunks = self.world, len(self.packs), len(self.cut.edges) - 1
+        meta = partial(torch.empty, device="meta", requires_grad=self.graded)
+        message = meta(self.shape, dtype=self.cut.model.dtype)
+        ends = [meta(1).detach(), *[message] * (chunks - 1), meta(1)]  # into each chunk, and the loss
+        stage = quietly()(partial(PipelineStage, group=world.stage_group))
+        stages = [stage(_Chunk(self, n), n, chunks, world.device, *ends[n : n + 2]) for n in self.cut.chunks]
+        schedule = ScheduleInterleaved1F1B(stages, count, lambda x, _: x.sum(), scale_grads=False)
+        run, unused = schedule.step if self.graded else schedule.eval, torch.zeros(count)
+        run(*[unused] * (world.stage == 0), target=unused, number=torch.arange(count), return_outputs=False)
 
     def _reduce_next(self, chunk: int, *_: object) -> None:
         """The chunk's next backward is its last, so its gradients can be reduced while other chunks work."""
-        for layer in self.cut.model.decoder_layers[slice(*self.cut.edges[chunk : chunk + 2])]:
-            getattr(layer, "set_requires_gradient_sync", bool)(True)
+        layers = self.cut.model.decoder_layers
+        for number in self.cut.layers_of(chunk) if self.world.lanes > 1 else ():
+            layers[number].set_requires_gradient_sync(True)
 
     def _message(self, states: list[Tensor], carried: Tensor | None = None) -> Tensor:
         joined = torch.cat(states, dim=1)
@@ -299,32 +283,39 @@ class _Step:
         return joined
 
     def forward(self, chunk: int, received: Tensor, number: int) -> Tensor:
-        pack, cuts, is_last_pack = self.packs[number], self.world.cuts, number == len(self.packs) - 1
+        pack, is_last_backward = self.packs[number], self.graded and number == len(self.packs) - 1
         message = self.embedded[number] if chunk == 0 else received
         if is_last_chunk := chunk == len(self.cut.edges) - 2:
             message = message.detach().requires_grad_(self.graded)
         states = message[None, : len(pack.input_ids), : sum(self.widths)].split_with_sizes(self.widths, dim=2)
-        given = [states[0].contiguous(), *(x.detach().contiguous() for x in states[1:])]
+        inputs = [states[0].contiguous(), *(x.detach().contiguous() for x in states[1:])]
+        given = zip(self.world.cuts, inputs, strict=True)
         if self.balance:
-            layers = self.cut.model.architecture.layers[slice(*self.cut.edges[chunk : chunk + 2])]
-            self.balance.chunk = tuple(f"{layer.name}." for layer in layers), message[0, -1].float()
+            prefixes = tuple(self.cut.prefixes[layer] for layer in self.cut.layers_of(chunk))
+            self.balance.chunk = prefixes, message[0, -1].float()
         if not is_last_chunk:
-            outputs = [
-                cut.run(pack, *cut.edges[chunk : chunk + 2], x) for cut, x in zip(cuts, given, strict=True)
-            ]
+            outputs = [cut.run(pack, cut.edges[chunk], cut.edges[chunk + 1], x) for cut, x in given]
             output = self._message(outputs, self.balance and self.balance.loss(pack))
-            if self.graded and is_last_pack:
+            if is_last_backward:
                 output.register_hook(partial(self._reduce_next, chunk))
             return output
-        if self.graded and is_last_pack:
+        if is_last_backward:
             self._reduce_next(chunk)
         with ExitStack() as stack:
-            for cut, x in zip(cuts, given, strict=True):
+            for cut, x in given:
                 stack.enter_context(cut.running(cut.edges[chunk], None, x))
             self.results.append(self.function(pack))
         # The recipe has done this chunk's backward. The schedule gets a loss with the same gradient.
         gradient = torch.zeros_like(message) if message.grad is None else message.grad
         return (received * gradient).sum(dtype=torch.float32)[None]
+
+
+def _set_sync(model: Any, done: bool) -> None:
+    """Until a step is `done`, FSDP keeps the weights gathered and the gradients whole."""
+    model.set_requires_gradient_sync(done)
+    model.set_is_last_backward(done)
+    model.set_reshard_after_backward(done)
+    model.set_reshard_after_forward(False)
 
 
 class _Chunk(nn.Module):
