@@ -10,13 +10,25 @@ from hypothesis import strategies as st
 from model.helpers import architecture_of
 from model.test_family_recipes import write_family
 from safetensors import safe_open
-from training.jobs import ROOT, Job, assert_same_run, in_step, read_metrics, refuse, succeed
+from training.jobs import (
+    NO_WEIGHTS,
+    ROOT,
+    STOP,
+    Job,
+    assert_same_run,
+    edited_recipe,
+    in_step,
+    read_metrics,
+    refuse,
+    succeed,
+)
 
 from packtune.config.batch import BatchConfig
 from packtune.packing import Cost, pack_step
 from packtune.training.ranks.pipeline import chunk_edges
 
 KILL = "time.sleep(0.5); os.kill(os.getpid(), signal.SIGKILL)"
+QLORA_WITH_A_NEW_TOKEN = ["lora.quantize=nf4", "tokenizer.special_tokens=[cat]"]
 
 
 @pytest.fixture(scope="module")
@@ -44,12 +56,7 @@ def test_a_run_is_one_ranks_through_kills_and_resumes_on_other_layouts(deep, tmp
 @pytest.mark.parametrize(
     ("recipe", "family", "options", "ranks"),
     [
-        (
-            "lora_sft",
-            "gpt2",
-            ["lora.quantize=nf4", "tokenizer.special_tokens=[cat]", "parallel.replicas=2"],
-            4,
-        ),
+        ("lora_sft", "gpt2", [*QLORA_WITH_A_NEW_TOKEN, "parallel.replicas=2"], 4),
         ("dpo", "qwen3_5", ["train.activation_checkpointing=true"], 2),
         ("distill", "llama", [], 4),
         ("pretrain", "qwen3_moe", ["model.init=random", "data.max_length=200"], 2),
@@ -70,6 +77,22 @@ def test_every_objective_gives_one_ranks_update(deep, tmp_path, recipe, family, 
         assert ours.get("balance_loss", 0) == pytest.approx(theirs.get("balance_loss", 0), rel=1e-5)
 
 
+def test_experts_stopped_by_one_ranks_signal_resume_with_other_cuts(settings, tmp_path):
+    """The objective has no load-balancing loss, so the last chunk counts no picks."""
+    base = write_family(tmp_path / "base", "qwen3_moe", num_hidden_layers=8)
+    options = [*settings, f"model.path={base}", "train.steps=2", f"output_dir={tmp_path / 'run'}"]
+    job = Job(*options, "parallel.stages=2", ranks=2, before=in_step(1, f"rank and {STOP}"))
+    assert job.wait() == [143, 143], job.output
+    assert "after step 1 of 2" in succeed(*options, "parallel.stages=4", ranks=4)
+
+
+def test_a_recipes_fault_on_the_last_stage_is_shown_with_its_line(deep, tmp_path):
+    script = edited_recipe(tmp_path / "mine.py", ("(loss / objective.count(step))", "stats['typo']"))
+    job = Job(*deep[0], "parallel.stages=2", f"output_dir={tmp_path / 'run'}", script=script, ranks=2)
+    assert job.wait() == [1, 1]
+    assert "stats['typo'].backward()" in job.output and "Full Schedule" not in job.output
+
+
 def test_bf16_stays_near_one_rank(deep, tmp_path):
     succeed(*deep[0], "train.precision=bf16", "parallel.stages=2", f"output_dir={tmp_path}", ranks=4)
     for ours, theirs in zip(read_metrics(tmp_path), read_metrics(deep[1]), strict=True):
@@ -78,17 +101,14 @@ def test_bf16_stays_near_one_rank(deep, tmp_path):
 
 def test_a_model_whose_layers_share_more_than_a_hidden_state_is_refused_before_loading(settings, tmp_path):
     options = [*settings, "parallel.stages=2", f"output_dir={tmp_path / 'run'}"]
-    no_weights = "from packtune.model import PackedModel; PackedModel.materialize = None"
     base = write_family(tmp_path / "base", "gemma4")
-    assert "cannot be cut" in refuse(*options, f"model.path={base}", ranks=2, before=no_weights)
+    assert "cannot be cut" in refuse(*options, f"model.path={base}", ranks=2, before=NO_WEIGHTS)
     assert "must divide the number of ranks, 1" in refuse(*options)
 
 
 def test_the_head_counts_in_the_balance(tiny_model):
-    config = json.loads((tiny_model / "config.json").read_text()) | {
-        "num_hidden_layers": 12,
-        "vocab_size": 960,
-    }
+    config = json.loads((tiny_model / "config.json").read_text())
+    config |= {"num_hidden_layers": 12, "vocab_size": 960}
     architecture = architecture_of(config)  # The head is as large as four layers.
     assert chunk_edges(architecture, 4, 0, trained_share=0) == [0, 3, 6, 9, 12]
     assert chunk_edges(architecture, 2, 0, trained_share=1) == [0, 8, 12]

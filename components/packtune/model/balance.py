@@ -60,5 +60,6 @@ class Balance:
         if self.watching:
             if dist.is_initialized():
                 dist.all_reduce(self.picks)
-            self.last_picks.copy_(self.picks)
+            # A pipeline's last chunk counts no picks unless the objective asks for this loss.
+            self.last_picks.copy_(torch.where(self.picks.any(dim=1).all(), self.picks, self.last_picks))
             self.picks.zero_()
