@@ -193,7 +193,7 @@ class PackedModel(nn.Module):
     def trained_state(self) -> dict[str, Tensor]:
         """What a checkpoint holds of the model. Unless it has adapters, that is all of it."""
         state = self.weights()
-        if any(name.endswith("lora_A") for name in state):
+        if any(name.endswith("lora_A") for name in (*state, *self.absent)):
             state = {name: x for name, x in state.items() if name not in self.architecture.shapes}
         return state | ({"expert_picks": self.balance.last_picks} if self.balance else {})
 

@@ -90,10 +90,16 @@ def make_plan(setup: Setup, steps: int, steps_done: int = 0) -> Plan:
     return plan
 
 
+def _rank_tokens(setup: Setup) -> int:
+    """About how many tokens pass through a rank in a step."""
+    batch, data = setup.cfg.batch, setup.data
+    step_tokens = batch.tokens or data.row_tokens.mean() * min(batch.size or 1, len(data))
+    return math.ceil(step_tokens / setup.world.lanes)
+
+
 def _choose(setup: Setup, steps_left: int) -> Plan:
     cfg, data, world, layers = setup.cfg, setup.data, setup.world, setup.architecture.layers
-    step_tokens = cfg.batch.tokens or data.row_tokens.mean() * min(cfg.batch.size or 1, len(data))
-    rank_tokens, memory = math.ceil(step_tokens / world.lanes), _memory(setup)
+    rank_tokens, memory = _rank_tokens(setup), _memory(setup)
     piece, splits = setup.longest_piece()
     longest = math.ceil(piece / (world.size if splits else 1))
     checkpointing, on_gpu = cfg.train.activation_checkpointing, world.device.type == "cuda"
@@ -106,7 +112,7 @@ def _choose(setup: Setup, steps_left: int) -> Plan:
         return footprint.peak(longest, 0 if checkpointing is False else len(layers)) <= share * memory
 
     if (compiled := cfg.train.compile) is None:
-        activations = steps_left * rank_tokens * sum(layer.activations for layer in layers)
+        activations = steps_left * rank_tokens * sum(layer.activations for layer in layers) / world.stages
         # The compiler fuses float8's casts. It also keeps fewer activations, which `check_fit` counted on.
         pays = activations > COMPILING_PAYS_FROM[world.device.type] or (cfg.train.float8 and on_gpu)
         compiled = (pays or not holds_longest(_footprint(setup, False))) and has_compiler(world.device)
@@ -164,7 +170,8 @@ def _footprint(setup: Setup, compiled: bool) -> Footprint:
     state = setup.lora, cfg.train.bf16_weights, cfg.optimizer.state == "8bit"
     extras = fused.usable(world.device), setup.teacher, setup.has_pairs
     footprint = Footprint(setup.architecture, dtype, on_gpu, flash, compiled, *sharding, *state, *extras)
-    return replace(footprint, qat=bool(cfg.train.qat), stages=world.stages)
+    piped = _rank_tokens(setup) if world.stages > 1 else 0
+    return replace(footprint, qat=bool(cfg.train.qat), stages=world.stages, piped_tokens=piped)
 
 
 def _describe(plan: Plan, setup: Setup) -> list[str]:

@@ -34,6 +34,9 @@ class Footprint:
     keeps_probs: bool = False  # as a preference loss does, unless layers are checkpointed
     qat: bool = False
     stages: int = 1  # each of `ranks` ranks
+    piped_tokens: int = (
+        0  # a pipeline's in a step, whose embeddings and their gradients its first stage holds
+    )
 
     @property
     def layers(self) -> int:
@@ -81,8 +84,9 @@ class Footprint:
 
     @cached_property
     def state(self) -> float:
-        """Those, and what FSDP gathers."""
-        whole, parameters = 0.0, self.architecture.parameters
+        """Those, what FSDP gathers, and a pipeline's embedded tokens."""
+        parameters = self.architecture.parameters
+        whole = 2.0 * self.piped_tokens * self.architecture.hidden_size * self.dtype.itemsize
         if self.ranks > 1:  # The embedding and head stay gathered. So do two layers, or with reduce_once all.
             entries = parameters - sum(matrix.size for matrix in self.architecture.matrices)
             tables = entries * (self.dtype.itemsize + (0 if self.lora else 4))

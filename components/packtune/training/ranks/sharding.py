@@ -25,9 +25,10 @@ def shard(model: PackedModel, world: World) -> None:
     mesh = init_device_mesh(world.device.type, shape, mesh_dim_names=("stage", "replica", "shard"))
     mesh = mesh["replica", "shard"]
     # NCCL connects a group at its first use, with memory that torch's cache may hold by then.
-    for group in (*mesh.get_all_groups(), *form_groups().values()):
+    splitting = list(form_groups().values()) if world.stages == 1 else []  # A pipeline splits no sample.
+    for group in (*mesh.get_all_groups(), *splitting, *filter(None, [world.lane_group])):
         dist.all_reduce(values := torch.zeros(group.size(), device=world.device), group=group)
-        if group in form_groups().values():
+        if group in splitting:
             dist.all_to_all_single(torch.empty_like(values), values, group=group)
     # FSDP takes trained weights of one dtype, and no scalars. The few others stay whole on every rank.
     usual = max(model.parameters(), key=lambda weight: weight.numel() * weight.requires_grad).dtype
