@@ -52,7 +52,7 @@ def _own_files(name: str, importer: Path, recipe_folder: Path) -> list[Path]:
         with suppress(ValueError):  # It may be on PYTHONPATH, or in an editable install.
             if (spec := find_spec(parts[0])) and (spec.has_location or spec.submodule_search_locations):
                 for place in spec.submodule_search_locations or [str(spec.origin)]:
-                    if not re.search("(site|dist)-packages", place):
+                    if not re.search("(site|dist)-packages", str(place)):
                         roots.append(Path(place).parent)
     stems = [root.joinpath(*parts[: depth + 1]) for root in roots for depth in range(len(parts))]
     files = (Path(f"{stem}{ending}") for stem in stems for ending in ("/__init__.py", ".py"))
