@@ -67,6 +67,7 @@ SAVED = {
     "commas.jsonl": ",\n".join(LINES),
     "array.jsonl": json.dumps(RECORDS),
     "indented.jsonl": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
+    "wrapped.json": JSONL.replace('", "', '",\n "'),
     "lines.json": JSONL,
     "array.json": "\ufeff\n" + json.dumps(RECORDS, indent=2).replace("\n", "\r\n"),
     "two-arrays.json": json.dumps(RECORDS[:1]) + json.dumps(RECORDS[1:]),

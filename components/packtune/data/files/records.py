@@ -18,6 +18,8 @@ from packtune.errors import UserError
 Records = Iterator[tuple[int, str | dict[str, Any] | UserError]]
 
 _BLOCK = 1 << 16
+# An array, or an object whose first line ends in an opening bracket, or in a comma before an indent or a key.
+_SPANS_LINES = re.compile(r'\s*(\[|\{(.*[\[{])?\s*\n|\{.*,\s*\n[ \t"])')
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
 
 
@@ -54,7 +56,7 @@ def read_lines(file: Path) -> Iterator[str]:
 
 def json_records(file: Path) -> Records:
     """JSON Lines, arrays, or indented objects one after another, whatever the file's name says."""
-    if re.match(r"\s*(\[|\{.*[\[{]\s*\n|\{\s*\n)", read_head(file)):
+    if _SPANS_LINES.match(read_head(file)):
         with open_text(file) as stream:
             yield from _json_values(stream, file)
         return
