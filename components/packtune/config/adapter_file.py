@@ -25,7 +25,7 @@ def read_adapter_config(folder: str) -> dict[str, Any]:
     odd += [key for key in ("r", "lora_alpha") if type(config.get(key)) not in (int, float)]
     if odd:
         raise UserError(
-            f"{folder} has {odd[0]}: {config.get(odd[0])}, and packtune reads only plain LoRA. "
+            f"{folder} has {odd[0]}: {config.get(odd[0])!r}, and packtune reads only plain LoRA. "
             "Merge it with peft's merge_and_unload, and use that model."
         )
     if not (path / WEIGHTS).exists():
