@@ -2,7 +2,7 @@ import json
 
 import pytest
 import tiny
-from training.jobs import LORA, ROOT, read_metrics, refuse, succeed
+from training.jobs import LORA, ROOT, edited_recipe, read_metrics, refuse, succeed
 from training.oracle import score_in_transformers
 
 SCORE = ROOT / "tools" / "score.py"
@@ -51,6 +51,17 @@ def test_a_run_is_by_default_scored_on_the_rows_that_it_held_out(run):
     assert f"eval_loss      {read_metrics(run)[-1]['eval_loss']:.4f}" in succeed(run, script=SCORE)
 
 
+def test_a_copied_recipes_own_keys_are_left_out(run, tiny_model, tmp_path):
+    own = "import dataclasses\n@dataclasses.dataclass\nclass Mine(Config):\n    least: int = 1\n"
+    changes = ("if __name__", f"{own}if __name__"), ("main, Config)", "main, Mine)")
+    data = [f"data.train={run.parent / 'chats.jsonl'}", "data.eval_share=0.2", "train.precision=fp32"]
+    recipe, mine = edited_recipe(tmp_path / "mine.py", *changes), tmp_path / "run"
+    succeed(f"model.path={tiny_model}", *data, "least=2", f"output_dir={mine}", script=recipe)
+    assert scored(mine)["eval_loss"] == pytest.approx(read_metrics(mine)[-1]["eval_loss"], rel=1e-5)
+
+
 def test_mistakes_give_one_message(run):
     assert "data.eval=my.jsonl" in refuse(run / "model", script=SCORE)
     assert "Name a model" in refuse("data.eval=my.jsonl", script=SCORE)
+    for word in ("model.path=other", "lora.adapter=other"):
+        assert f"remove {word}" in refuse(run, word, script=SCORE)

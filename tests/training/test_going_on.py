@@ -107,6 +107,22 @@ def test_dpo_goes_on_from_an_adapter_with_its_new_tokens_and_has_it_as_the_refer
     torch.testing.assert_close(read_weights(tmp_path / "dpo"), read_weights(tmp_path / "sft"))
 
 
+def test_an_adapters_dropout_is_off_for_the_reference_and_on_in_training(tiny_model, tmp_path):
+    write_adapter(tiny_model, tmp_path / "given")
+    train, held = tiny.write_pairs(tmp_path / "a.jsonl", 4), tiny.write_pairs(tmp_path / "b.jsonl", 4)
+    options = [f"lora.adapter={tmp_path / 'given'}", "lora.dropout=0.5", "train.precision=fp32"]
+    places = [f"data.train={train}", f"data.eval={held}", f"output_dir={tmp_path / 'run'}"]
+    succeed(*options, *places, script=ROOT / "recipes/dpo.py")
+    (line,) = read_metrics(tmp_path / "run")
+    assert line["initial_eval_loss"] == pytest.approx(math.log(2), abs=1e-5) != line["loss"]
+
+
+def test_a_best_checkpoint_cannot_be_branched_from(settings, tmp_path):
+    assert Job(*settings, f"output_dir={tmp_path / 'parent'}", before=in_step(5, STOP)).wait() == [143]
+    parent = f"train.branch_from={tmp_path / 'parent/checkpoints/best-000004'}"
+    assert "has no optimizer state" in refuse(*settings, parent, f"output_dir={tmp_path / 'run'}")
+
+
 def test_a_branch_that_changes_nothing_is_the_same_run_on_any_ranks(settings, unbroken, tmp_path):
     parent = shutil.copytree(unbroken / "checkpoints/step-000008", tmp_path / "parent")
     succeed(*settings, f"train.branch_from={parent}", f"output_dir={tmp_path / 'run'}", ranks=2)

@@ -14,7 +14,8 @@ from training.oracle import score_in_transformers
 from transformers import AutoModelForCausalLM
 
 from packtune.kernels.quiet import import_torchao
-from packtune.model import load_model
+from packtune.model import load_model, read_architecture
+from packtune.model.architecture import freeze
 from packtune.model.weights.quantized import through_quantized
 from packtune.packing import pack
 
@@ -31,6 +32,15 @@ def test_frozen_weights_keep_every_bit(settings, tiny_model, tmp_path, script, r
     for name, weight in read_weights(tmp_path).items():
         frozen = any(part in name for part in ("embed", "layers.0", "up_proj"))
         assert weight.equal(base[name]) == (frozen or (script == LORA and "norm" in name)), name
+
+
+@pytest.mark.parametrize(
+    ("pattern", "layers"),
+    [("layers.[0-15]", range(16)), ("layers.[9-11].mlp", [9, 10, 11]), ("layers.1[05]", [10, 15])],
+)
+def test_a_range_in_a_freeze_pattern_is_of_numbers(tmp_path, pattern, layers):
+    architecture = read_architecture(str(tiny.write_model(tmp_path, num_hidden_layers=17)))
+    assert {int(name.split(".")[2]) for name in freeze(architecture, [pattern]).frozen} == set(layers)
 
 
 @pytest.mark.parametrize(
