@@ -22,7 +22,8 @@ from packtune.errors import EXPECTED, UserError
 from packtune.kernels.quiet import quietly
 from packtune.model import Architecture, PackedModel
 from packtune.model.architecture import build_network
-from packtune.model.probe.trace import TOKENS, Trace
+from packtune.model.probe.rules import TOKENS
+from packtune.model.probe.trace import Trace
 from packtune.packing import Pack
 from packtune.training.ranks.world import World
 from packtune.training.setup import Setup
@@ -100,7 +101,7 @@ class Cut:
         outputs = _check_cuts(architecture, self.edges)
         for number, (layer, output) in enumerate(zip(model.decoder_layers, outputs, strict=True)):
             rest = [None] * (len(output) - 1) if isinstance(output, tuple) else None
-            layer.__class__, layer.gate = _gated(type(layer)), partial(self._gate, number, rest)
+            layer.__class__, layer.gate = _gated(layer.__class__), partial(self._gate, number, rest)
         self.prefixes = tuple(f"{layer.name}." for layer in architecture.layers)
         self._drop({name for name in {*model.state_dict(), *architecture.shapes} if not self._holds(name)})
         if not world.cuts and not any(weight.requires_grad for weight in model.parameters()):
@@ -245,7 +246,7 @@ class _Step:
         is_trained = world.gather(any(x.requires_grad for x in self.embedded))[-1]
         for x in self.embedded if is_trained else ():
             if world.is_last_stage:  # One backward for all packs would sum their gradients in bf16.
-                x.backward(self._receive(0))  # type: ignore[no-untyped-call]
+                x.backward(self._receive(0))
             else:
                 assert x.grad is not None
                 dist.send(x.grad, group=world.stage_group, group_dst=world.stages - 1)
@@ -263,7 +264,7 @@ class _Step:
         meta = partial(torch.empty, device="meta", requires_grad=self.graded)
         message = meta(self.shape, dtype=self.cut.model.dtype)
         ends = [meta(1).detach(), *[message] * (chunks - 1), meta(1)]  # into each chunk, and the loss
-        stage = quietly()(partial(PipelineStage, group=world.stage_group))
+        stage: Any = quietly()(partial(PipelineStage, group=world.stage_group))
         stages = [stage(_Chunk(self, n), n, chunks, world.device, *ends[n : n + 2]) for n in self.cut.chunks]
         schedule = ScheduleInterleaved1F1B(stages, count, lambda x, _: x.sum(), scale_grads=False)
         run, unused = schedule.step if self.graded else schedule.eval, torch.zeros(count)
