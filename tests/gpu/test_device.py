@@ -15,8 +15,9 @@ from training.jobs import assert_same_run, read_metrics
 from packtune.config.batch import BatchConfig
 from packtune.config.model import LoraConfig
 from packtune.config.training import OptimizerConfig
-from packtune.kernels import cross_entropy, fused, linear
+from packtune.kernels import cross_entropy, linear
 from packtune.kernels.attention import FLASH_RELEASES, FUSED_CPU, KERNELS, attention_backend
+from packtune.kernels.gpu import fused
 from packtune.model import PackedModel, attention, load_model
 from packtune.model.fused import fuse_layers
 from packtune.model.lora import add_adapters

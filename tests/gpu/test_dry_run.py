@@ -15,8 +15,9 @@ from torch.utils._pytree import tree_leaves
 
 from packtune.config.model import LoraConfig
 from packtune.config.training import OptimizerConfig
-from packtune.kernels import attention, fused, linear
+from packtune.kernels import attention, linear
 from packtune.kernels.float8 import float8_linear
+from packtune.kernels.gpu import fused
 from packtune.kernels.nf4 import NF4Matrix
 from packtune.kernels.recurrent import scan
 from packtune.model import PackedModel, scheduling_cost
@@ -93,7 +94,7 @@ def as_on_a_gpu(monkeypatch):
     addmm = torch.addmm
 
     def first_that_works(mode, device, dtype, head_size, softcap, sinks):
-        return "per-document" if head_size > 256 or softcap or sinks else "torch varlen_attn"
+        return "triton" if head_size > 256 or softcap or sinks else "torch varlen_attn"
 
     monkeypatch.setattr(attention, "_first_that_works", first_that_works)
     monkeypatch.setattr(import_module("torch.optim.adam"), "_device_dtype_check_for_fused", lambda *_: None)

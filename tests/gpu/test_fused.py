@@ -6,11 +6,14 @@ import pytest
 import torch
 from families import small_model
 from gpu.test_device import assert_near, branching_samples, update
+from plain_attention import branching_documents, reference
+from plain_attention import results as attention_results
 from torch.nn import functional
 
 from packtune.config.training import OptimizerConfig
-from packtune.kernels import fused
+from packtune.kernels.attention import KERNELS
 from packtune.kernels.check import SWITCHES, fault
+from packtune.kernels.gpu import fused
 from packtune.kernels.nf4 import NF4Matrix
 from packtune.kernels.quiet import import_torchao
 from packtune.model import load_model
@@ -85,6 +88,23 @@ def test_the_softmax_matches_torch_beside_a_masked_target(device, width, cap, dt
     probs, logsumexp = fused.softmax_and_logsumexp(logits.to(device, dtype), cap)
     torch.testing.assert_close(probs.cpu().double(), logits.softmax(1) * slope, atol=0, rtol=3 * tolerance)
     torch.testing.assert_close(logsumexp.cpu(), logits.logsumexp(1).float())
+
+
+@pytest.mark.parametrize(
+    ("window", "heads", "size", "options"),
+    [
+        (None, (7, 1), 64, {}),
+        (50, (4, 2), 40, {"softcap": 2.0, "scale": 0.3}),
+        (None, (4, 2), 16, {"sinks": True}),
+        (20, (2, 2), 512, {}),
+    ],
+)
+def test_attention_matches_the_definition(device, window, heads, size, options):
+    """The interpreter cannot multiply matrices of bf16."""
+    dtype, tolerance = (torch.bfloat16, 0.02) if GPU else (torch.float32, 1e-5)
+    problem = branching_documents(), window, heads, size
+    found = attention_results(KERNELS["triton"], *problem, dtype, device, **options)
+    assert_near(found, attention_results(reference, *problem, **options), tolerance)
 
 
 @pytest.mark.parametrize(("shape", "blocks"), [((128, 256), (64, 256)), ((3, 20, 24), (32, 1))])

@@ -10,9 +10,11 @@ import pytest
 import torch
 from gpu.bench import launches, stand_ins
 
-from packtune.kernels import fused
+from packtune.kernels.gpu import fused
 
 triton = pytest.importorskip("triton")
+ATTENTION = "by_queries", "by_keys"
+SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024}  # the most for one program
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="they run on the GPU")
@@ -31,7 +33,7 @@ def compile_launch(capability, name, args, constants):
     from triton.runtime.jit import create_function_from_signature
 
     kernel, target = (
-        getattr(import_module("packtune.kernels.triton_kernels"), name),
+        getattr(import_module("packtune.kernels.gpu.triton_kernels"), name),
         GPUTarget("cuda", capability, 32),
     )
     backend = make_backend(target)
@@ -61,10 +63,18 @@ def kernels():
 
 @pytest.mark.parametrize("capability", [80, 90])
 def test_the_kernels_of_a_step_compile(kernels, capability):
-    assert {name for name, *_ in kernels.values()} == {"gate", "rotate", "softmax", "nf4", "adamw"}
+    assert {name for name, *_ in kernels.values()} == {
+        "gate",
+        "rotate",
+        "softmax",
+        "nf4",
+        "adamw",
+        *ATTENTION,
+    }
     for key, launch in kernels.items():
         binary = compile_launch(capability, *launch)
         assert binary.asm["cubin"] and f".target sm_{capability}" in binary.asm["ptx"], key
+        assert binary.metadata.shared <= SHARED_BYTES[capability], key
         assert "st.global.v4" in binary.asm["ptx"] or "rotate" in key, key  # 16 bytes at a time
 
 

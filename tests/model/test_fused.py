@@ -10,9 +10,9 @@ from tiny import random_samples, write_chats
 from torch.nn import functional
 from training.jobs import LORA, assert_same_run, read_metrics, succeed
 
-from packtune.kernels import fused
 from packtune.kernels.check import SWITCHES
 from packtune.kernels.cross_entropy import softmax_and_logsumexp
+from packtune.kernels.gpu import fused
 from packtune.model import load_model
 from packtune.model.fused import fuse_layers
 from packtune.model.packed import compile_layers
@@ -121,7 +121,9 @@ def test_fused_adapters_sum_the_same_gradients_over_microbatches(tiny_model, cal
 
 @pytest.mark.parametrize("reduce_once", [True, False])
 def test_fused_adapters_give_the_same_run_on_sharded_weights(tiny_model, tmp_path, reduce_once):
-    before = "from packtune.kernels import fused; fused.wanted, fused.usable = (lambda _: 1), (lambda _: 0)"
+    before = (
+        "from packtune.kernels.gpu import fused; fused.wanted, fused.usable = (lambda _: 1), (lambda _: 0)"
+    )
     settings = [f"model.path={tiny_model}", f"data.train={write_chats(tmp_path / 'chats.jsonl', 24)}"]
     settings += ["batch.size=12", "batch.pack_tokens=200", "train.precision=fp32", "train.compile=false"]
     succeed(*settings, f"output_dir={tmp_path / 'plain'}", script=LORA)

@@ -28,8 +28,8 @@ from torch.utils._pytree import tree_leaves
 from packtune.config import Config, ConfigWithLora
 from packtune.config.load import load_config
 from packtune.data import Sample
-from packtune.kernels import fused
 from packtune.kernels.check import SWITCHES
+from packtune.kernels.gpu import fused
 from packtune.kernels.nf4 import NF4Matrix
 from packtune.model import read_architecture
 from packtune.packing import Cost, pack
@@ -40,6 +40,7 @@ from packtune.training.setup import Setup
 
 META = torch.device("meta")
 MATMULS = {"mm", "addmm", "addmm_", "bmm", "baddbmm", "_grouped_mm", "_varlen_attn", "_varlen_attn_backward"}
+MATMULS |= {"triton by_queries", "triton by_keys"}
 FREE = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "_unsafe_view"}
 OVERWRITE = {"copy_", "fill_", "zero_", "zeros_like", "ones_like", "new_zeros", "new_ones"}  # read no `self`
 GATHER = {"index", "index_select", "embedding", "gather"}  # read only what they give
@@ -74,7 +75,7 @@ class Launches(TorchDispatchMode):
         if name not in MATMULS:
             self.bytes[name] += sum(int(n) * x.itemsize for n, x in zip(distinct, tensors, strict=True))
 
-    def launch(self, kernel: str, _programs: int, *args: Any, **constants: Any) -> None:
+    def launch(self, kernel: str, _grid: Any, *args: Any, **constants: Any) -> None:
         in_place = {"softmax": args[:1], "adamw": args[:4]}.get(kernel)
         self.note(f"triton {kernel}", args, in_place)
         self.triton.append((kernel, args, constants))
@@ -127,7 +128,7 @@ def as_on_a_gpu(counter: Launches) -> Iterator[None]:
         return fused_norm(x.contiguous(), weight) if is_eager else torch.rms_norm(x, shape, weight, eps)
 
     def backend(_mode: Any, _device: Any, _dtype: Any, size: int, softcap: bool, sinks: bool) -> str:
-        return "per-document" if size > 256 or softcap or sinks else "torch varlen_attn"
+        return "triton" if size > 256 or softcap or sinks else "torch varlen_attn"
 
     def addmm(*args: Any, plain: Any = torch.addmm, **options: Any) -> Any:
         if "out_dtype" not in options:
@@ -143,8 +144,8 @@ def as_on_a_gpu(counter: Launches) -> Iterator[None]:
         "packtune.kernels.check.SWITCHES.fused": True,
         "torch.optim.adam._device_dtype_check_for_fused": lambda *_: None,
         "packtune.kernels.attention._first_that_works": backend,
-        "packtune.kernels.fused._passes_check": lambda _: True,
-        "packtune.kernels.fused.launch": counter.launch,
+        "packtune.kernels.gpu.fused._passes_check": lambda _: True,
+        "packtune.kernels.gpu.fused.launch": counter.launch,
         "packtune.kernels.linear._adds_in_fp32": lambda *_: True,
         "packtune.kernels.recurrent.scan.fla_works": lambda *_: False,
         "packtune.training.build.check_model": lambda _: None,

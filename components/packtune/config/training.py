@@ -7,7 +7,9 @@ from typing import Literal
 
 from packtune.errors import LARGEST, UserError, require_positive
 
-Backend = Literal["auto", "flash-attn-4", "flash-attn-3", "flash-attn-2", "varlen_attn", "triton", "per-document"]
+Backend = Literal[
+    "auto", "flash-attn-4", "flash-attn-3", "flash-attn-2", "varlen_attn", "triton", "per-document"
+]
 Period = int | str | None  # a number of steps, or of epochs, as in "epoch" and "0.25epoch"
 
 

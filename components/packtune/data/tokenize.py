@@ -45,7 +45,8 @@ def tokenize(rows: list[Row], tokenizer: Tokenizer, train_on: TrainOn = "assista
             except TemplateError as error:
                 options = tokenizer.options | (content.options or {})
                 also = f" or its chat_template_kwargs, {reprlib.repr(options)}" if options else ""
-                out[n] = row.drop(INVALID, f"{error}: change the row{also}, or set tokenizer.chat_template")
+                remedy = f"change the row{also}, or set tokenizer.chat_template, such as to chatml"
+                out[n] = row.drop(INVALID, f"{error}: {remedy}")
             except RunawayTemplateError as error:
                 raise UserError(f"{row.location}: {error}. Mend it or set tokenizer.chat_template.") from None
         else:

@@ -15,6 +15,7 @@ from torch.types import Device
 from packtune.kernels.check import SWITCHES, fault, going_on_without, random_inputs
 from packtune.kernels.cpu import LANES, has_cpu_kernels
 from packtune.kernels.cross_entropy import soft_cap
+from packtune.kernels.gpu.attention import attend as attend_in_triton
 from packtune.kernels.tiled_attention import Scoring, tiled_attention
 from packtune.packing.pack import Documents, make_documents
 
@@ -104,8 +105,7 @@ def _torch_varlen(q: Tensor, k: Tensor, v: Tensor, documents: Documents, scoring
 
 
 def _triton(q: Tensor, k: Tensor, v: Tensor, documents: Documents, scoring: Scoring) -> Any:
-    attend = import_module("packtune.kernels.triton_attention").Attention.apply
-    return attend(q, *_gather_keys(k, v, documents), scoring.sinks, documents, scoring)
+    return attend_in_triton(q, *_gather_keys(k, v, documents), scoring.sinks, documents, scoring)
 
 
 @cache

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from packtune.kernels import fused
+from packtune.kernels.gpu import fused
 from packtune.kernels.quiet import import_torchao
 
 

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn import functional
 
-from packtune.kernels import fused
 from packtune.kernels.check import fault, random_inputs
+from packtune.kernels.gpu import fused
 from packtune.kernels.linear import linear
 from packtune.model.packed import PackedModel
 

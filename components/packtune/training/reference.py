@@ -61,7 +61,7 @@ def score_reference(run: Run, model: PackedModel) -> Reference:
         str(run.plan.dtype),
         version("transformers"),
     ]
-    bar = tqdm(desc="Scoring with the reference", unit=" pairs", delay=1, disable=not world.is_main)
+    bar = tqdm(desc="Scoring with the reference", unit=" pairs", delay=1, disable=not world.is_main or None)
     scored = 0
     with bar, ExitStack() as stack:
         if run.lora and run.lora.adapter and run.lora.dropout:  # Fresh adapters add nothing to drop.

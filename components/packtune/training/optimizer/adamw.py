@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.adamw import adamw
 
-from packtune.kernels import fused
 from packtune.kernels.device import local_part
+from packtune.kernels.gpu import fused
 from packtune.kernels.quiet import import_torchao
 from packtune.kernels.rounding import Dither, as_matrix, join, row_chunks, split_into
 from packtune.model.weights.masters import master_of

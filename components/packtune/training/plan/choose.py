@@ -9,11 +9,11 @@ import torch
 
 from packtune.config.batch import BatchConfig
 from packtune.errors import UserError
-from packtune.kernels import fused
 from packtune.kernels.attention import FALLBACK, attention_backend
 from packtune.kernels.check import SWITCHES
 from packtune.kernels.cpu import has_cpu_kernels
 from packtune.kernels.device import compute_dtype, device_name, has_compiler, survive_compile_errors
+from packtune.kernels.gpu import fused
 from packtune.model import scheduling_cost
 from packtune.packing import Cost, Step, StepRows
 from packtune.packing.prefixes import usual_prefix

@@ -18,14 +18,14 @@ Curve = tuple[float, float]  # a and b of the activation x sigmoid(a x + b x^3)
 SILU, GELU_TANH = (1.0, 0.0), (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))
 
 
-def launch(kernel: str, programs: int, *args: Any, **constants: Any) -> None:
-    if programs:
-        function = getattr(import_module("packtune.kernels.triton_kernels"), kernel)
-        function[(programs,)](*args, **constants, enable_fp_fusion=True)
+def launch(kernel: str, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
+    if all(grid):
+        function = getattr(import_module("packtune.kernels.gpu.triton_kernels"), kernel)
+        function[grid](*args, **constants, enable_fp_fusion=True)
 
 
 def _for_each(kernel: str, count: int, *args: Any, **constants: Any) -> None:
-    launch(kernel, -(-count // BLOCK), *args, count, BLOCK=BLOCK, **constants)
+    launch(kernel, (-(-count // BLOCK),), *args, count, BLOCK=BLOCK, **constants)
 
 
 def plain_gate(x: Tensor, up: Any, curve: Curve) -> Any:
@@ -115,9 +115,8 @@ rotate: Any = _Rotate.apply
 def softmax_and_logsumexp(logits: Tensor, cap: float | None) -> tuple[Tensor, Tensor]:
     """As in cross_entropy.py, but the softmax takes the place of the logits."""
     logits, logsumexp = logits.contiguous(), logits.new_empty(len(logits), dtype=torch.float32)
-    launch(
-        "softmax", len(logits), logits, logsumexp, logits.shape[1], CAP=cap or None, BLOCK=8192, num_warps=16
-    )
+    rows, width = logits.shape
+    launch("softmax", (rows,), logits, logsumexp, width, CAP=cap or None, BLOCK=8192, num_warps=16)
     return logits, logsumexp
 
 

@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from triton.language import constexpr
 
+from packtune.kernels.gpu.triton_attention import by_keys, by_queries  # noqa: F401
+
 
 @triton.jit
 def _places(count, BLOCK: constexpr):

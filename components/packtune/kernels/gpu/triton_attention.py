@@ -1,24 +1,11 @@
-"""Flash attention in Triton, with what torch's kernel lacks: soft caps, sinks and heads of 512.
-
-The query heads that share a KV head are rows of one matrix, token by token. So short documents fill the
-tiles, and the gradients of keys are summed over the group as they are made. Nothing is atomic, so results
-repeat bit for bit. Scores are in units of log 2.
-"""
+"""The kernels that attention.py launches. Scores are in units of log 2."""
 
 # mypy: ignore-errors
-import torch
 import triton
 import triton.language as tl
 from triton.language import constexpr
 
 LOG2_E = constexpr(1.4426950408889634)
-# By head size, for forward, the queries' gradient and the keys': rows, keys, warps and pipeline stages.
-TILES = {
-    64: ((128, 64, 4, 3), (128, 64, 4, 3), (64, 64, 4, 3)),
-    128: ((128, 64, 8, 3), (128, 64, 8, 3), (64, 64, 4, 2)),
-    256: ((128, 32, 8, 2), (64, 32, 4, 2), (32, 64, 8, 2)),
-    512: ((64, 32, 8, 2), (32, 32, 8, 1), (32, 32, 8, 1)),
-}
 
 
 @triton.jit
@@ -139,39 +126,3 @@ def by_keys(qs, ks, vs, logsumexps, grads, deltas, k_grads, v_grads, cu_q, cu_k,
     tl.store(pointers, k_grad * scale, exist)
     pointers, exist = _tile(v_grads, k_start, keys, length, 1, HEADS, SIZE, WIDTH)
     tl.store(pointers, v_grad, exist)
-
-
-def _launch(stage, documents, scoring, q, k, *tensors):
-    (tokens, heads, size), kv_heads = q.shape, k.shape[1]
-    width, group = max(16, triton.next_power_of_2(size)), heads // kv_heads
-    rows, keys, warps, stages = TILES[max(64, width)][stage]
-    tiles = max(documents.key_lengths) / keys if stage == 2 else max(documents.query_lengths) * group / rows
-    kernel = (by_keys if stage == 2 else by_queries)[int(-(-tiles // 1)), len(documents.key_lengths), kv_heads]
-    sizes = scoring.softcap or None, scoring.window or None, group, kv_heads, size, width, rows, keys
-    problem = documents.cu_seqlens_q, documents.cu_seqlens_k, tokens, scoring.scale or size**-0.5
-    kernel(q, k, *tensors, *problem, *sizes, num_warps=warps, num_stages=stages, enable_fp_fusion=True)
-
-
-class Attention(torch.autograd.Function):
-    """For keys and values in which each document has a copy of its prefix."""
-
-    @staticmethod
-    def forward(ctx, q, k, v, sinks, documents, scoring):
-        q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
-        out = torch.empty_like(q)
-        logsumexp = q.new_empty(k.shape[1], len(q), q.shape[1] // k.shape[1], dtype=torch.float32)
-        _launch(0, documents, scoring, q, k, v, out, logsumexp, sinks, None, None, None)
-        ctx.save_for_backward(q, k, v, out, logsumexp, sinks)
-        ctx.problem = documents, scoring
-        return out
-
-    @staticmethod
-    def backward(ctx, grad):
-        (q, k, v, out, logsumexp, sinks), grad = ctx.saved_tensors, grad.contiguous()
-        q_grad, k_grad, v_grad, delta = map(torch.empty_like, (q, k, v, logsumexp))
-        _launch(1, *ctx.problem, q, k, v, out, logsumexp, None, grad, delta, q_grad)
-        _launch(2, *ctx.problem, q, k, v, logsumexp, grad, delta, k_grad, v_grad)
-        if sinks is not None:
-            probs = (sinks.float().view(k.shape[1], 1, -1) * LOG2_E.value - logsumexp).exp2()
-            sinks = -(probs * delta).sum(dim=1).flatten()
-        return q_grad, k_grad, v_grad, sinks, None, None

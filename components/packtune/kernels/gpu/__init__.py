@@ -1,0 +1,1 @@
+"""Triton kernels, and the autograd functions around them."""
