@@ -13,7 +13,7 @@ from gpu.bench import launches, stand_ins
 from packtune.kernels.gpu import fused
 
 triton = pytest.importorskip("triton")
-ATTENTION = "by_queries", "by_keys"
+NAMES = {"gate", "rotate", "softmax", "nf4", "adamw", "by_queries", "by_keys"}
 SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024}  # the most for one program
 
 
@@ -63,14 +63,7 @@ def kernels():
 
 @pytest.mark.parametrize("capability", [80, 90])
 def test_the_kernels_of_a_step_compile(kernels, capability):
-    assert {name for name, *_ in kernels.values()} == {
-        "gate",
-        "rotate",
-        "softmax",
-        "nf4",
-        "adamw",
-        *ATTENTION,
-    }
+    assert {name for name, *_ in kernels.values()} == NAMES
     for key, launch in kernels.items():
         binary = compile_launch(capability, *launch)
         assert binary.asm["cubin"] and f".target sm_{capability}" in binary.asm["ptx"], key

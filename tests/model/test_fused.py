@@ -121,9 +121,7 @@ def test_fused_adapters_sum_the_same_gradients_over_microbatches(tiny_model, cal
 
 @pytest.mark.parametrize("reduce_once", [True, False])
 def test_fused_adapters_give_the_same_run_on_sharded_weights(tiny_model, tmp_path, reduce_once):
-    before = (
-        "from packtune.kernels.gpu import fused; fused.wanted, fused.usable = (lambda _: 1), (lambda _: 0)"
-    )
+    before = "from packtune.kernels.gpu import fused; fused.wanted, fused.usable = bool, lambda _: 0"
     settings = [f"model.path={tiny_model}", f"data.train={write_chats(tmp_path / 'chats.jsonl', 24)}"]
     settings += ["batch.size=12", "batch.pack_tokens=200", "train.precision=fp32", "train.compile=false"]
     succeed(*settings, f"output_dir={tmp_path / 'plain'}", script=LORA)

@@ -9,19 +9,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from packtune.commands.ranks import run_ranks, tied_to_launcher
 from packtune.errors import EXPECTED, ArgumentParser, UserError, error_message
 from packtune.launch import tune_process
 
-C = TypeVar("C")
-
 TOOL: ContextVar[Callable[[Any, type], None]] = ContextVar("tool")  # takes a recipe's `main` and config class
 MOST_RANKS = max(64, os.cpu_count() or 1)
 
 
-def run_recipe(main: Callable[[C], None], schema: type[C]) -> None:
+def run_recipe[C](main: Callable[[C], None], schema: type[C]) -> None:
     """Call `main` with the `schema` that the command line describes, here or on `--nproc` ranks."""
     from packtune.config.load import load_config
 

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, fields, is_dataclass
 from types import NoneType, UnionType
-from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
+from typing import Any, Literal, Union, cast, get_args, get_origin, get_type_hints
 
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -20,7 +20,6 @@ from packtune.config.text import MOST_LEVELS, TOO_DEEP, dump_yaml, parse_overrid
 from packtune.errors import UserError
 from packtune.shipped import did_you_mean, find_file, shipped_data, user_path
 
-C = TypeVar("C")
 Setting = tuple[str, Any]  # a dotted key and its value
 
 MOST_FAULTS = 60  # that are listed at once; another trainer's config has dozens
@@ -45,7 +44,9 @@ TYPE_NAMES = {
 }
 
 
-def load_config(schema: type[C], config: str | None, overrides: Sequence[str] = (), trains: bool = True) -> C:
+def load_config[C](
+    schema: type[C], config: str | None, overrides: Sequence[str] = (), trains: bool = True
+) -> C:
     """An instance of the dataclass `schema`. `config` is a path or a shipped name."""
     cfg, types = OmegaConf.structured(schema), key_types(schema)
     if config is not None:

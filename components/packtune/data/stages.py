@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing
 from functools import partial, reduce
 from itertools import groupby
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from packtune.config.data import DataConfig, Source
 from packtune.data.files.read import parse_records, read_records, unread_columns
@@ -18,7 +18,6 @@ from packtune.data.tokenizer import Tokenizer
 from packtune.data.workers import map_in_workers
 from packtune.errors import UserError
 
-T = TypeVar("T")
 Files = Sequence[tuple[Path, Source]]
 
 TOKENIZING = (tokenize, tokenize_pairs)
@@ -74,7 +73,7 @@ def read_chunks(files: Files) -> Iterator[Chunk]:
             yield Chunk(*file, records, set())
 
 
-def run_stages(
+def run_stages[T](
     chunks: Iterator[Chunk],
     stages: Sequence[Stage],
     finish: Callable[[list[Row]], T],

@@ -16,12 +16,9 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from packtune.errors import UserError
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 SECONDS_ALONE = 0.1  # A job that is over by then is not worth a fork.
 BYTES_AHEAD = 1 << 28  # Of huge items, fewer are in progress than there are workers.
@@ -39,7 +36,7 @@ def usable_cores() -> int:
     return cores
 
 
-def map_in_workers(
+def map_in_workers[Item, Result](
     function: Callable[[Item], Result], items: Iterator[Item], workers: int
 ) -> Generator[Result, None, None]:
     """`map(function, items)`, on up to `workers` processes. Closing the generator ends them."""

@@ -8,7 +8,7 @@ import operator
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numba
 from llvmlite import ir
@@ -20,10 +20,9 @@ from packtune.kernels.cpu import LANES
 
 TILE_ROWS = 8  # `matmul` takes rows in multiples of this
 LOG2_E = math.log2(math.e)
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def jit(function: Function) -> Function:
+def jit[Function: Callable[..., Any]](function: Function) -> Function:
     """numba's cache sees a change only in the function's own file, and not in this one."""
     compiled: Any = numba.njit(function, nogil=True, error_model="numpy")
     with suppress(RuntimeError):  # There is no folder that it may write to.

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -20,8 +20,6 @@ from packtune.config.training import ParallelConfig
 from packtune.errors import EXPECTED, UserError, error_message, printable
 from packtune.kernels.device import require_visible_gpu, start_gpu
 from packtune.launch import cluster_variables
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -62,7 +60,7 @@ class World:
             dist.all_reduce(sums)
         return sums.tolist()
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         """Every rank's `value`, however long the slowest takes. It runs on the CPU."""
         values = [value] * self.size
         if self.size > 1:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import cast
 
 from filelock import FileLock, Timeout
 
@@ -33,8 +33,6 @@ from packtune.training.run.recipe_code import code_digest
 from packtune.training.run.resume import RECORD, find_folder, is_trained, resume_state, saved_runs
 from packtune.training.setup import Setup, Stages, read_model, set_up
 from packtune.training.state import RunState, read_state, write_state
-
-T = TypeVar("T")
 
 HARMLESS = (".*", "*.log", "*.out", "*.err", "log.txt", "lost+found")  # A new run's folder may hold these.
 OUTPUTS = (
@@ -80,7 +78,7 @@ class Run(Setup):
     def replan(self, step: Step, seen: Measured) -> tuple[int, int] | None:
         return correct_plan(self, self.plan, step, seen)
 
-    def remember(self, name: str, compute: Callable[[], T]) -> T:
+    def remember[T](self, name: str, compute: Callable[[], T]) -> T:
         """A JSON value that comes from the base model's weights. Checkpoints keep it for a resumed run."""
         if name not in self.state.from_base:
             self.state.from_base[name] = compute()
