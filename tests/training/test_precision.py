@@ -15,6 +15,7 @@ from packtune.config.load import load_config
 from packtune.config.training import OptimizerConfig
 from packtune.errors import UserError
 from packtune.kernels import rounding
+from packtune.kernels.cpu import has_cpu_kernels
 from packtune.kernels.quiet import import_torchao
 from packtune.model.layers import Embedding
 from packtune.training.optimizer.update import build_optimizer
@@ -225,3 +226,14 @@ def test_a_large_model_needs_no_compiler(monkeypatch):
 
 def test_a_plain_run_does_not_import_torchao(settings, tmp_path):
     succeed(*settings, "train.steps=1", f"output_dir={tmp_path}", before="sys.modules['torchao'] = None")
+
+
+@pytest.mark.skipif(not has_cpu_kernels(), reason="needs AVX-512's bf16 instructions")
+def test_the_int8_backward_leaves_fsdp_free_to_release_a_weight(settings, tmp_path):
+    """Only wide layers and long packs get it."""
+    tiny.write_tokenizer(tiny.write_model(tmp_path / "base", hidden_size=256, intermediate_size=256))
+    options = [*settings, f"model.path={tmp_path / 'base'}", "train.precision=auto", "train.steps=2"]
+    options += [f"data.train={tiny.write_chats(tmp_path / 'chats.jsonl', 40)}", "batch.size=40"]
+    assert "int8" in succeed(*options, f"output_dir={tmp_path / 'two'}", ranks=2)
+    succeed(*options, f"output_dir={tmp_path / 'one'}")
+    assert losses(tmp_path / "two") == pytest.approx(losses(tmp_path / "one"), rel=0.01)

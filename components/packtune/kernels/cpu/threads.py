@@ -8,6 +8,7 @@ import ctypes
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import torch
 
 OPENMP = ctypes.CDLL(torch._C.__file__)  # Its symbols include those of the libraries that it links.
@@ -37,4 +38,5 @@ def shares(rows: int) -> list[tuple[int, int, int]]:
 
 
 def _array(tensor: torch.Tensor) -> Any:
-    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).detach().numpy()
+    """`Tensor.numpy` would fix the size of the storage for good, and FSDP frees a weight by shrinking it."""
+    return np.from_dlpack((tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).detach())
