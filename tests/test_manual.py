@@ -8,17 +8,43 @@ import tiny
 from corpora import write_pair
 from training.jobs import succeed
 
+from packtune.config import Config
+from packtune.config.data import Source
+from packtune.config.load import load_config
+from packtune.data.files.read import read_rows
+
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+MANUAL = sorted(ROOT.glob("docs/*.md"))
+PAGES = [*sorted(ROOT.glob("*.md")), *MANUAL]
+
+
+def blocks_in(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
 @pytest.mark.parametrize("page", ["packing.md", "models.md", "masks.md", "python.md"])
 def test_the_examples_run(page, tiny_model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    examples = blocks_in(ROOT / "docs" / page, "python")
     assert examples
     for example in examples:
         exec(example.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny_model)), {})
+
+
+def test_the_example_rows_are_valid(tmp_path):
+    lines = "".join(block for page in MANUAL for block in blocks_in(page, "jsonl"))
+    (file := tmp_path / "rows.jsonl").write_text(lines)
+    rows = list(read_rows(file, Source(str(file))))
+    assert len(rows) == lines.count("\n") > 0
+    assert not [row.cause for row in rows if row.dropped]
+
+
+def test_the_example_configs_load(tmp_path):
+    configs = [block for page in MANUAL for block in blocks_in(page, "yaml")]
+    assert configs
+    for config in configs:
+        (file := tmp_path / "example.yaml").write_text(config)
+        assert load_config(Config, str(file), ["model.path=a/b"]).data.train_sources()
 
 
 def commands_in(page):
@@ -36,8 +62,7 @@ def desk(tiny_model, tmp_path_factory):
         tiny.write_chats(folder / f"{name}.jsonl", 12)
     tiny.write_pairs(folder / "pairs.jsonl", 12)
     tiny.write_chats(folder / "chat.json", 1)
-    for name in ("my", "shakespeare"):
-        (folder / f"{name}.txt").write_text(tiny.VOCABULARY * 200)
+    (folder / "my.txt").write_text(tiny.VOCABULARY * 200)
     (folder / "data").mkdir()
     write_pair(folder / "data/web_text_document", [[5, 6, 7 + n] for n in range(200)])
     (folder / "my.yaml").write_text(f"model: {{path: {tiny_model}}}\ndata: {{train: my.jsonl}}")
@@ -50,6 +75,9 @@ def desk(tiny_model, tmp_path_factory):
 def test_the_commands_run(page, desk, tiny_model, tmp_path):
     """On the tiny model, for one step, on one rank."""
     folder = shutil.copytree(desk, tmp_path / "desk")
+    for config in blocks_in(page, "yaml"):
+        if named := re.match(r"# (\S+\.yaml)\n", config):  # The page tells its reader to save this file.
+            (folder / named[1]).write_text(config)
     for words in commands_in(page):
         line = re.sub(r"(Qwen|HuggingFaceTB)/[\w.-]+", str(tiny_model), shlex.join(words))
         words = shlex.split(re.sub(r"--nproc \d+|SETTING", "", line).replace("RECIPE", "full_sft"))
@@ -60,6 +88,8 @@ def test_the_commands_run(page, desk, tiny_model, tmp_path):
             words += ["train.steps=1", "train.compile=false"]
             words += [] if "pretrain_tiny" in words else [f"model.path={tiny_model}", "data.truncate=true"]
             words += [f"teacher.path={tiny_model}"] * ("distill" in words)
+        elif words[0] == "verify":
+            words += [f"model.path={tiny_model}"]
         elif words[0] == "export":
             shutil.rmtree(folder / words[-1], ignore_errors=True)
         elif words[0] == "generate":
@@ -79,4 +109,4 @@ def test_links_lead_to_a_file_and_a_heading(page):
 
 
 def test_the_readme_lists_every_page():
-    assert all(f"docs/{page.name}" in PAGES[0].read_text() for page in PAGES[1:])
+    assert all(f"docs/{page.name}" in (ROOT / "README.md").read_text() for page in MANUAL)

@@ -13,7 +13,7 @@ def test_each_recipe_is_under_a_hundred_lines():
 
 def test_the_manuals_changes_to_a_recipe_work_on_any_number_of_ranks(tiny_model, tmp_path):
     text = RECIPE.read_text()
-    for diff in re.findall(r"```diff\n(.*?)```", (ROOT / "docs/recipes.md").read_text(), re.DOTALL):
+    for diff in re.findall(r"```diff\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL):
         old, new = ("".join(line[1:] for line in diff.splitlines(True) if line[0] != sign) for sign in "+-")
         assert text.count(old) == 1, old
         text = text.replace(old, new)

@@ -117,7 +117,7 @@ def test_a_teacher_with_other_token_ids_is_refused_before_any_weight_is_loaded(s
 
 
 def test_the_manuals_reinforcement_loop_raises_its_reward(tiny_model, capsys):
-    loop = re.findall(r"```python\n(.*?)```", (ROOT / "docs/post-training.md").read_text(), re.DOTALL)[-1]
+    loop = re.findall(r"```python\n(.*?)```", (ROOT / "docs/recipes.md").read_text(), re.DOTALL)[-1]
     torch.manual_seed(0)
     exec(loop.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny_model)).replace("2e-5", "1e-2"), {})
     rewards = list(map(float, re.findall(r"reward (\S+)", capsys.readouterr().out)))

@@ -103,7 +103,7 @@ def test_metrics_have_the_documented_fields(unbroken):
         assert line["valid_tokens_per_sec"] == pytest.approx(line["valid_tokens"] / line["step_time"])
         assert 0 < line["data_wait"] < line["step_time"]
         assert line["mfu"] is None and line["tflops_per_gpu"] > 0 and 0.05 < line["peak_memory_gb"] < 50
-    manual = (RECIPE.parents[1] / "docs" / "metrics.md").read_text()
+    manual = (RECIPE.parents[1] / "docs" / "runs.md").read_text()
     assert all(f"`{field}`" in manual for line in lines for field in line)
 
 

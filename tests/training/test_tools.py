@@ -52,7 +52,7 @@ def test_a_checkpoint_is_safetensors_and_json_that_torch_reads(unbroken):
     weights = {name: torch.zeros_like(weight) for name, weight in expected.items()}
     dcp.load(weights, storage_reader=dcp.HuggingFaceStorageReader(str(checkpoint)))
     torch.testing.assert_close(weights, expected, rtol=0, atol=0)
-    manual = (ROOT / "docs" / "checkpoints.md").read_text()
+    manual = (ROOT / "docs" / "runs.md").read_text()
     assert all(f"`{field}`" in manual for field in json.loads((checkpoint / "state.json").read_text()))
 
 
