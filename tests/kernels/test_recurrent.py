@@ -112,11 +112,12 @@ def test_a_decay_that_forgets_everything_gets_no_gradient(delta, sizes):
     assert log_decay.grad[log_decay < -100].abs().median() < 1e-10
 
 
-@NUMBA
-@RULES
-@pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx512_bf16"), reason="needs AVX512-BF16")
-def test_the_numba_scan_in_bf16_rounds_only_its_results(delta):
-    q, k, v, *gates = scan_inputs(150, sizes=(32, 32))
+@pytest.mark.parametrize(("delta", "size"), [(True, 32), (False, 32), (True, 24)], ids=str)
+def test_in_bf16_numba_and_torchs_delta_rule_round_only_their_results(delta, size):
+    """numba takes only sizes that 32 divides."""
+    if not (delta or (has_numba() and torch.cpu.get_capabilities().get("avx512_bf16"))):
+        pytest.skip("needs numba and AVX512-BF16")
+    q, k, v, *gates = scan_inputs(150, sizes=(size, size))
     k, documents = normalize(k + 4 * k[0], dim=-1), pack(random_samples([99, 51])).documents  # keys alike
 
     def results(dtype):

@@ -16,7 +16,7 @@ from packtune.config.load import load_config
 
 FIELDS = """step loss grad_norm lr rows microbatches split_samples valid_tokens loss_tokens computed_tokens
 total_valid_tokens total_loss_tokens valid_tokens_per_sec valid_tokens_per_sec_per_gpu step_time data_wait
-tflops_per_gpu mfu peak_memory_gb"""
+tflops_per_gpu mfu peak_memory_gb epoch"""
 
 
 def write_samples(file, samples):
@@ -91,8 +91,8 @@ def test_metrics_have_the_documented_fields(unbroken):
     assert [line["rows"] for line in lines] == [6, 6, 1] * 3
     extra = {line["step"]: line.keys() ^ set(FIELDS.split()) for line in lines}
     assert {step: keys for step, keys in extra.items() if keys} == {
-        1: {"initial_eval_loss"},
-        **dict.fromkeys([4, 8, 9], frozenset({"eval_loss"})),
+        1: {"initial_eval_loss", "initial_eval_accuracy"},
+        **dict.fromkeys([4, 8, 9], frozenset({"eval_loss", "eval_accuracy"})),
     }
     assert lines[-1]["eval_loss"] < lines[0]["initial_eval_loss"]
     for name in ("valid_tokens", "loss_tokens"):

@@ -4,8 +4,9 @@
     S = S + outer(k, u),  where u = beta (v - k S) in the delta rule, and u = beta v in Mamba-2
     output = q S
 
-Within a chunk of tokens this is attention with a decay, so only one state is made for each chunk. Matmuls are
-in the dtype of v. Decays and states are in fp32.
+Within a chunk of tokens this is attention with a decay, so only one state is made for each chunk. Mamba-2's
+matmuls are in the dtype of v. The rest is in fp32: in bf16, the delta rule is several percent off for keys
+that are alike.
 """
 
 import torch
@@ -29,7 +30,8 @@ def chunked_scan(
     The inputs are those of `scan`, as [batch, chunks, tokens, ...].
     """
     # [chunks, batch, groups, tokens, ...], where a group is the heads that have the same q and k
-    q, k, v, log_decay, beta = inputs
+    (q, k, v, log_decay, beta), dtype = inputs, inputs[2].dtype
+    q, k, v = (x.float() if delta and dtype == torch.bfloat16 else x for x in (q, k, v))
     if delta and (copies := v.shape[3] // k.shape[3]) > 1:  # Each head reads its own state with k.
         q, k = (x.repeat_interleave(copies, dim=3) for x in (q, k))
     v, log_decay, beta = (x.unflatten(3, (k.shape[3], -1)) for x in (v, log_decay, beta))
@@ -44,8 +46,8 @@ def chunked_scan(
     if delta:
         # Each u depends on the chunk's earlier ones. Solved for all at once, u = mixed v - erased S.
         solved = _solve(k, beta)
-        u = ((solved * between.squeeze(3)).to(v.dtype) @ v.squeeze(4)).unsqueeze(4)
-        erased = ((solved * from_start.squeeze(4)).to(v.dtype) @ k).unbind()
+        u = ((solved * between.squeeze(3)) @ v.squeeze(4)).unsqueeze(4)
+        erased = ((solved * from_start.squeeze(4)) @ k).unbind()
     else:
         u = (v * beta[..., None]).to(v.dtype)
 
@@ -56,9 +58,7 @@ def chunked_scan(
         if state is None:
             reads.append(torch.zeros_like(writes[chunk]))
         else:
-            matrix = state.flatten(3).to(
-                v.dtype
-            )  # The state is [batch, groups, key size, heads, value size].
+            matrix = state.flatten(3).to(v.dtype)  # from [batch, groups, key size, heads, value size]
             reads.append((queries @ matrix).view_as(writes[chunk]))
             if delta:
                 writes[chunk] = writes[chunk] - (erased[chunk] @ matrix).unsqueeze(3)
@@ -68,7 +68,7 @@ def chunked_scan(
 
     scores = ((q @ k.mT).tril().unsqueeze(3) * between).to(v.dtype)
     within = (scores @ (torch.stack(writes) if delta else u).transpose(3, 4)).transpose(3, 4)
-    output = within.addcmul(torch.stack(reads), from_start).to(v.dtype)
+    output = within.addcmul(torch.stack(reads), from_start).to(dtype)
     return output.transpose(2, 3).transpose(0, 1).flatten(3, 4), state if keep_state else None
 
 
