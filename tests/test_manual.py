@@ -81,8 +81,8 @@ def test_the_commands_run(page, desk, tiny_model, tmp_path):
     for words in commands_in(page):
         line = re.sub(r"(Qwen|HuggingFaceTB)/[\w.-]+", str(tiny_model), shlex.join(words))
         words = shlex.split(re.sub(r"--nproc \d+|SETTING", "", line).replace("RECIPE", "full_sft"))
-        if any(word.startswith(("train.branch_from", "train.qat")) for word in words):
-            words[0] = "validate"  # These need another parent and another model. Their own tests run them.
+        if any(word.startswith(("train.branch_from", "train.qat", "parallel.stages")) for word in words):
+            words[0] = "validate"  # These need another parent, model or rank. Their own tests run them.
             words = [word for word in words if not word.startswith("train.qat")]
         if words[0] == "run":
             words += ["train.steps=1", "train.compile=false"]

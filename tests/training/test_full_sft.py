@@ -109,7 +109,7 @@ def test_metrics_have_the_documented_fields(unbroken):
 
 def test_the_folder_holds_the_settings_and_a_whole_model(unbroken, tiny_model):
     assert {path.name for path in unbroken.glob("[!.]*")} == {
-        *("config.yaml", "metrics.jsonl", "run.json", "checkpoints", "model")
+        *("config.yaml", "metrics.jsonl", "run.json", "checkpoints", "model", "best")
     }
     cfg = load_config(Config, str(unbroken / "config.yaml"))
     assert (cfg.optimizer.lr, cfg.data.max_length, cfg.output_dir) == (3e-3, 512, str(unbroken))

@@ -51,7 +51,7 @@ def test_gradients_are_reduced_once_where_memory_allows(settings, tmp_path, once
     count_reductions = """
 from torch.distributed.fsdp._fully_shard import _fsdp_param_group as fsdp
 reduce = fsdp.foreach_reduce
-fsdp.foreach_reduce = lambda *arguments: (os.write(1, b"<reduce>"), reduce(*arguments))[1]
+fsdp.foreach_reduce = lambda *args, **options: (os.write(1, b"<reduce>"), reduce(*args, **options))[1]
 """
     options = ["train.steps=1", "batch.pack_tokens=48", *["parallel.reduce_once=false"] * (not once)]
     output = succeed(*settings, *options, f"output_dir={tmp_path}", ranks=2, before=count_reductions)

@@ -120,7 +120,7 @@ def _varlen_attn() -> Callable[..., Tensor]:
 def _gather_keys(k: Tensor, v: Tensor, documents: Documents) -> tuple[Tensor, Tensor]:
     """Give each document a copy of its shared prefix. Flash kernels align queries with the last keys."""
     rows, gather = documents.key_rows, _Gather.apply
-    return (k, v) if rows is None else (gather(k, rows), gather(v, rows))  # type: ignore[no-untyped-call]
+    return (k, v) if rows is None else (gather(k, rows), gather(v, rows))
 
 
 class _Gather(torch.autograd.Function):

@@ -50,7 +50,7 @@ def summed_loss(
     `softmax_and_logsumexp`.
     """
     if torch.is_grad_enabled():
-        loss: Tensor = _LossWithGradients.apply(hidden, head, targets, counts, cap, softmax)  # type: ignore[no-untyped-call]
+        loss: Tensor = _LossWithGradients.apply(hidden, head, targets, counts, cap, softmax)
         return loss
     return -(predictions(hidden, head, targets, cap)[0] * counts).sum()
 
@@ -74,7 +74,7 @@ def token_log_probs(
     A trained head's gradient needs every token's softmax. Backward makes the logits again, unless `keep`.
     """
     graded = torch.is_grad_enabled()
-    log_probs: Tensor = _LogProbs.apply(hidden, head, targets, cap, softmax, keep, graded)  # type: ignore[no-untyped-call]
+    log_probs: Tensor = _LogProbs.apply(hidden, head, targets, cap, softmax, keep, graded)
     return log_probs
 
 

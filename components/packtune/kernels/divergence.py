@@ -47,7 +47,7 @@ def summed_divergence(
     (hidden, head, cap), size = student, min(len(student.head), len(teacher.head))
     teacher = teacher._replace(head=teacher.head.detach()[:size].to(teacher.hidden.dtype))
     options = partial(sums_of, divergence, (cap, teacher.cap)), torch.is_grad_enabled()
-    sums: tuple[Tensor, Tensor] = _DivergenceWithGradients.apply(  # type: ignore[no-untyped-call]
+    sums: tuple[Tensor, Tensor] = _DivergenceWithGradients.apply(
         hidden, head if len(head) == size else head[:size], teacher, targets, counts, options
     )
     return sums

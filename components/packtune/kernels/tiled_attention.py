@@ -53,7 +53,7 @@ class Layout(NamedTuple):
 def tiled_attention(q: Tensor, k: Tensor, v: Tensor, documents: Documents, scoring: Scoring) -> Tensor:
     layout = _layout(documents, q.shape[1], k.shape[1], q.device)
     scoring = scoring._replace(scale=scoring.scale or q.shape[2] ** -0.5)
-    output: Tensor = _TiledAttention.apply(q, k, v, scoring.sinks, layout, scoring)  # type: ignore[no-untyped-call]
+    output: Tensor = _TiledAttention.apply(q, k, v, scoring.sinks, layout, scoring)
     return output
 
 

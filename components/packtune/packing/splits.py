@@ -39,7 +39,7 @@ def ways_to_split(lengths: Floats, capacity: int, ranks: int, cost: Cost) -> Ite
     for most_work in (math.inf, even, even / 2):
         groups = _smallest_groups(lengths, capacity, ranks, cost, most_work)
         if groups.sum() > tried:
-            tried = groups.sum()
+            tried = int(groups.sum())
             yield groups
 
 

@@ -47,7 +47,7 @@ def fused_attention(q: Tensor, k: Tensor, v: Tensor, documents: Documents, scori
     tasks = _tasks(documents, q.shape[1], k.shape[1], torch.get_num_threads())
     options = float(scoring.scale or q.shape[2] ** -0.5), scoring.window or 2**24
     rows = (x.contiguous().flatten(0, 1) for x in (q, k, v))
-    output: Tensor = _FusedAttention.apply(*rows, tasks, options)  # type: ignore[no-untyped-call]
+    output: Tensor = _FusedAttention.apply(*rows, tasks, options)
     return output.view(q.shape)
 
 

@@ -59,7 +59,7 @@ def fused_scan(inputs: list[Tensor], bounds: list[int], states: list[Tensor], de
         for segment, (first, end) in enumerate(pairwise(bounds))
         for head in range(0, heads, width)
     ]
-    return _FusedScan.apply(tasks, *(x.contiguous() for x in inputs), *states)  # type: ignore[no-untyped-call]
+    return _FusedScan.apply(tasks, *(x.contiguous() for x in inputs), *states)
 
 
 class _FusedScan(torch.autograd.Function):

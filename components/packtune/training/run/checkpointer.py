@@ -157,7 +157,7 @@ class Checkpointer:
         except Exception as error:  # Raising here would leave the other ranks waiting in `gather`.
             fault = str(error)
         names, sizes, sums, faults = zip(*self.world.gather((shard.name, size, checksum, fault)), strict=True)
-        if not self.world.is_main:
+        if not self.world.is_main and not any(faults):  # After a fault, no rank may begin another save.
             return
         with drafting(checkpoint):
             if any(faults):
