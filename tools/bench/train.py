@@ -41,7 +41,7 @@ from packtune.model import read_architecture
 from packtune.packing.steps import StepRows
 
 DTYPE = compute_dtype("auto", torch.device("cpu"))  # in which all compute, unless their options say otherwise
-# The quickest settings found for each peer on the CPU in docs/performance.md. peer.py explains the flags.
+# The quickest settings found for each peer on the CPUs in README.md. peer.py explains the flags.
 ROW_BY_ROW = ["trl --attention=eager --compile-layers", "unsloth --attention=eager --pad-to=32"]
 BEST_SETTINGS = {
     "short": [f"{peer} --rows-per-pass=2" for peer in ROW_BY_ROW],  # Four rows are as quick.
