@@ -23,7 +23,7 @@ def test_the_balancing_loss_evens_out_the_load(tmp_path, model_type):
         optimizer.step()
         model.balance.finish_step()
         spreads.append(model.balance.last_picks.std())
-    assert spreads[-1] < 0.7 * spreads[0]
+    assert spreads[-1] < 0.6 * spreads[0]
 
 
 def test_flops_count_only_the_experts_that_a_token_is_sent_to(tmp_path, monkeypatch):

@@ -136,9 +136,8 @@ class ParallelConfig:
 
     def require_ranks(self, ranks: int) -> None:
         if ranks % (self.replicas * self.stages):
-            given = [
-                f"parallel.{key} is {n}" for key, n in vars(self).items() if key != "reduce_once" and n > 1
-            ]
+            sizes = {"replicas": self.replicas, "stages": self.stages}
+            given = [f"parallel.{key} is {n}" for key, n in sizes.items() if n > 1]
             what = "Their product" if given[1:] else "It"
             raise UserError(f"{' and '.join(given)}. {what} must divide the number of ranks, {ranks}.")
 

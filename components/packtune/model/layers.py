@@ -88,13 +88,12 @@ def packed_experts(
         states = module._apply_gate(layer("gate_up_proj", states))
     else:
         states = module.act_fn(layer("up_proj", states))
-    if getattr(module, "has_post_expert_norm", False):
-        states = weighted(module._apply_post_expert_norm(layer("down_proj", states.to(x.dtype)), experts))
-    elif module.has_bias:
-        states = weighted(layer("down_proj", states.to(x.dtype)))
-    else:  # An expert's hidden states are usually the narrower.
-        states = layer("down_proj", weighted(states))
-    return route(states, routes, False)
+    normed = getattr(module, "has_post_expert_norm", False)
+    if not (normed or module.has_bias):  # Weights then commute with down_proj, whose input is the narrower.
+        return route(layer("down_proj", weighted(states)), routes, False)
+    states = layer("down_proj", states.to(x.dtype))
+    states = module._apply_post_expert_norm(states, experts) if normed else states
+    return route(weighted(states), routes, False)
 
 
 class _Route(torch.autograd.Function):
