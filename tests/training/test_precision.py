@@ -2,6 +2,7 @@
 
 import copy
 import shutil
+from functools import partial
 
 import pytest
 import tiny
@@ -16,8 +17,10 @@ from packtune.config.training import OptimizerConfig
 from packtune.errors import UserError
 from packtune.kernels import rounding
 from packtune.kernels.cpu import has_cpu_kernels
+from packtune.kernels.eight_bit import decode, encode_into, make_codebook
 from packtune.kernels.quiet import import_torchao
 from packtune.model.layers import Embedding
+from packtune.training.optimizer.adamw import LowPrecisionAdamW
 from packtune.training.optimizer.update import build_optimizer
 
 ALL = ["optimizer.state=8bit", "train.bf16_weights=true", "train.float8=true"]
@@ -95,10 +98,13 @@ def test_the_gradients_of_a_frequent_token_are_not_rounded_away():
     assert table.weight.grad[:, 0].tolist() == [1, 0, 1000]
 
 
-def test_one_compiled_update_serves_all_shapes_and_rates_and_equals_the_eager_one():
+def test_one_compiled_update_serves_all_shapes_and_rates_and_equals_the_eager_one(monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))  # as traced for a GPU
+    settings = {"lr": 1e-2, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0}
+
     def moved(compiled):
         model = matrices((40, 192), (24, 512), (9, 48), (5,), dtype=torch.bfloat16)
-        optimizer = build_optimizer(model, OptimizerConfig(lr=1e-2, state="8bit"), compiled)
+        optimizer = LowPrecisionAdamW(list(model), settings, True, compiled)
         drift(model, optimizer, 1)
         optimizer.param_groups[0]["lr"] = 1e-3
         return drift(model, optimizer, 5)
@@ -217,11 +223,17 @@ def test_what_cannot_work_is_refused_before_the_weights_are_read(settings, tiny_
         load_config(ConfigWithLora, None, [*options, "train.float8=true", "lora.quantize=nf4"])
 
 
-def test_a_large_model_needs_no_compiler(monkeypatch):
-    model = matrices((4100, 1024))
-    assert build_optimizer(model, OptimizerConfig(state="8bit")).compiled
-    monkeypatch.setenv("CXX", "absent")
-    assert not build_optimizer(model, OptimizerConfig(state="8bit")).compiled
+@pytest.mark.parametrize("signed", [True, False])
+def test_each_value_gets_the_nearest_8_bit_level(signed):
+    codebook, random = make_codebook(signed, torch.device("cpu")), torch.Generator().manual_seed(0)
+    values = 10 ** (-9 * torch.rand(20_000, generator=random))
+    values = torch.cat([values * (-1 if signed else 1) ** torch.arange(20_000), codebook.levels])[None]
+    codes, scales = torch.empty_like(values, dtype=torch.uint8), torch.empty(1, 1)
+    encode_into(codes, scales, values, codebook)
+    nearest = (values[0, :, None] - codebook.levels).abs().amin(dim=1)
+    torch.testing.assert_close(
+        (decode(codes, scales, codebook) - values).abs()[0], nearest, atol=0, rtol=1e-4
+    )
 
 
 def test_a_plain_run_does_not_import_torchao(settings, tmp_path):

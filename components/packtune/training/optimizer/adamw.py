@@ -14,8 +14,8 @@ from torch.optim import Optimizer
 from torch.optim.adamw import adamw
 
 from packtune.kernels.device import local_part
+from packtune.kernels.eight_bit import Codebook, decode, encode_into, make_codebook
 from packtune.kernels.gpu import fused
-from packtune.kernels.quiet import import_torchao
 from packtune.kernels.rounding import Dither, as_matrix, join, row_chunks, split_into
 from packtune.model.weights.masters import master_of
 from packtune.training.ranks.sharding import zeros_sharded_like
@@ -31,17 +31,15 @@ class LowPrecisionAdamW(Optimizer):
 
     def __init__(self, groups: list[Any], defaults: dict[str, Any], eight_bit: bool, compiled: bool) -> None:
         super().__init__(groups, defaults)
-        self.eight_bit, self.compiled = eight_bit, compiled
+        self.eight_bit = eight_bit
         self.widen = torch.compile(_widen, dynamic=True, disable=not compiled)
         self.narrow = torch.compile(_narrow, dynamic=True, disable=not compiled)
         self.steps = 0  # a copy of the count in the state, since reading that would wait for the device
         self.counts: dict[Tensor, int] = {}  # the same for each weight, since one may skip a step
         self.device = next(weight.device for group in self.param_groups for weight in group["params"])
         self.random = torch.Generator(self.device)
-        self.codebooks: dict[str, Tensor] = {}
-        for name, signed in MOMENTS.items() if eight_bit else ():
-            values = import_torchao().optim.quant_utils.create_dynamic_map(signed)
-            self.codebooks[name] = torch.tensor(values, device=self.device)
+        coded = MOMENTS if eight_bit else {}
+        self.codebooks = {name: make_codebook(signed, self.device) for name, signed in coded.items()}
 
     def step(self) -> None:  # type: ignore[override]
         moving = [(w, group) for group in self.param_groups for w in group["params"] if w.grad is not None]
@@ -95,7 +93,7 @@ class LowPrecisionAdamW(Optimizer):
         return torch.randint(2**16, shape, generator=self.random, dtype=torch.int32, device=self.device)
 
 
-def _widen(chunk: Chunk, dither: Dither, codebooks: dict[str, Tensor]) -> Chunk:
+def _widen(chunk: Chunk, dither: Dither, codebooks: dict[str, Codebook]) -> Chunk:
     """The weight and its moments in fp32. Those that are fp32 already are not copied."""
     wide = {}
     for name in ("weight", *MOMENTS):
@@ -103,22 +101,15 @@ def _widen(chunk: Chunk, dither: Dither, codebooks: dict[str, Tensor]) -> Chunk:
         if name == "weight" and "remainder" in chunk:
             wide[name] = join(values, chunk["remainder"], dither.bits())
         elif values.dtype == torch.uint8:
-            scales = chunk[f"{name}_scale"]
-            blocks = codebooks[name][values.int()].unflatten(1, (scales.shape[1], -1))
-            wide[name] = (blocks * scales[..., None]).flatten(1)
+            wide[name] = decode(values, chunk[f"{name}_scale"], codebooks[name])
         else:
             wide[name] = values.float()
     return wide
 
 
-def _narrow(chunk: Chunk, wide: Chunk, dither: Dither, codebooks: dict[str, Tensor]) -> None:
+def _narrow(chunk: Chunk, wide: Chunk, dither: Dither, codebooks: dict[str, Codebook]) -> None:
     for name, values in wide.items():
         if chunk[name].dtype == torch.bfloat16:
             split_into(chunk[name], chunk.get("remainder"), values, dither.bits())
         elif chunk[name].dtype == torch.uint8:
-            from torchao.optim.quant_utils import quantize_8bit_with_qmap
-
-            blocks = values.unflatten(1, (chunk[f"{name}_scale"].shape[1], -1))
-            scales = chunk[f"{name}_scale"].copy_(blocks.abs().amax(dim=-1).clamp(min=1e-12))
-            scaled = (blocks / scales[..., None]).flatten(1)
-            chunk[name].copy_(quantize_8bit_with_qmap(scaled, codebooks[name]))
+            encode_into(chunk[name], chunk[f"{name}_scale"], values, codebooks[name])

@@ -36,11 +36,11 @@ def build_optimizer(
         return torch.optim.AdamW(groups, fused=True, **defaults)
     for weight in narrow:
         sum_gradients_in_fp32(weight)
+    device = trained[0].device
     if compiled is None:
-        compiled = has_compiler(trained[0].device) and sum(map(torch.numel, trained)) > 2**22
-    # A CPU splits and joins masters more slowly compiled than not.
-    compiled = compiled and (cfg.state == "8bit" or trained[0].is_cuda)
-    return LowPrecisionAdamW(groups, defaults, cfg.state == "8bit", compiled)
+        compiled = has_compiler(device) and sum(map(torch.numel, trained)) > 2**22
+    # On a CPU, the compiled update is the slower.
+    return LowPrecisionAdamW(groups, defaults, cfg.state == "8bit", compiled and device.type == "cuda")
 
 
 def step_on_masters(optimizer: Any) -> None:
