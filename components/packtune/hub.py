@@ -53,7 +53,9 @@ def weight_files(path: str) -> dict[str, Path]:
         return {}
     try:
         files = {name: Path(file) for name, file in json.loads(index.read_bytes())["weight_map"].items()}
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{index} is damaged: it is not JSON ({error}). Download or copy it anew.") from None
+    except (LookupError, TypeError, AttributeError):
         files = {}
     if not files:
         raise UserError(f"{index} is damaged: it needs a weight_map of file names. Download or copy it anew.")

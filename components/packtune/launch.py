@@ -4,12 +4,15 @@ import ctypes
 import os
 import platform
 import re
+import signal
 import socket
+import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+PR_SET_PDEATHSIG = 1  # from Linux's prctl.h
 ROUTES = Path("/proc/net/route")
 SRUN = {  # torchrun's variables, and srun's for the same
     "RANK": "SLURM_PROCID",
@@ -39,6 +42,12 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_MAX, 0)
         libc.mallopt(M_TRIM_THRESHOLD, -1)
+
+
+def die_with_parent() -> None:
+    """Only Linux can. Elsewhere, a process outlives a parent that is killed."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def cluster_variables(given: Mapping[str, str]) -> dict[str, str]:

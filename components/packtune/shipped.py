@@ -52,6 +52,12 @@ def user_path(path: str) -> str:
     return path
 
 
+def personal_cache() -> Path:
+    """Where tokens are cached, if not beside their data."""
+    home = Path(user_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")).expanduser()
+    return home / "packtune" / "index-cache"
+
+
 def shipped_data(path: str) -> str:
     """`path`, or the shipped one if it is `configs/NAME` and absent, so a copied config works anywhere."""
     path = user_path(path)

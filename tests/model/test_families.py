@@ -50,7 +50,7 @@ def test_a_type_gives_transformers_loss_and_gradients_or_is_refused(model_type, 
     oracle.save_pretrained(tmp_path)
     model, (loss, expected) = load_model(str(tmp_path)), one_at_a_time(oracle, SAMPLES)[2]
     floor = 1e-3 * torch.stack([gradient.norm() for gradient in expected.values()]).norm()
-    for packed in (pack(SAMPLES, scheduling_cost(model.architecture).shares), pad(SAMPLES)):
+    for packed in (pack(SAMPLES, scheduling_cost(model.architecture).can_share), pad(SAMPLES)):
         found_loss, found = update(model, [packed])
         assert found_loss.item() == pytest.approx(loss.item(), rel=1e-5)
         for name, gradient in expected.items():

@@ -71,7 +71,7 @@ def assert_near(found, expected, tolerance=1e-4):
 @pytest.mark.parametrize("name", MODELS)
 def test_loss_and_gradients_are_transformers_with_shared_prefixes_and_with_padding(models, name):
     model, oracle, _ = models(name)
-    assert scheduling_cost(model.architecture).shares
+    assert scheduling_cost(model.architecture).can_share
     expected = alone(oracle, SAMPLES)
     for packed in (pack(SAMPLES, share_prefixes=True), pad(SAMPLES)):
         assert_near(together(model, packed), expected)

@@ -102,7 +102,7 @@ def test_low_precision_learns_resumes_and_keeps_the_dynamics_in_fp32(options, tm
 @pytest.mark.parametrize("extra", ["train.bf16_weights=true", "lora.rank=4"])
 def test_two_ranks_in_bf16_compute_with_the_same_fp32_dynamics_as_one(options, tmp_path, extra):
     watch = """
-from packtune.model.mixers import Mixer
+from packtune.model.mixers.mixer import Mixer
 forward = Mixer.forward
 def watched(self, mixer, *arguments, **options):
     os.write(1, f"seen {mixer.dt_bias.dtype} {mixer.dt_bias.tolist()}\\n".encode())

@@ -25,7 +25,7 @@ from training.jobs import (
 
 from packtune.config.batch import BatchConfig
 from packtune.packing import Cost, pack_step
-from packtune.training.ranks.pipeline import chunk_edges
+from packtune.training.ranks.stages import chunk_edges
 
 KILL = "time.sleep(0.5); os.kill(os.getpid(), signal.SIGKILL)"
 QLORA_WITH_A_NEW_TOKEN = ["lora.quantize=nf4", "tokenizer.special_tokens=[cat]"]
@@ -116,11 +116,12 @@ def test_the_head_counts_in_the_balance(tiny_model):
 
 
 @given(tiny.prefix_trees(), st.integers(1, 3), st.integers(1, 2), st.integers(4, 40))
-def test_a_pipelines_ranks_get_the_same_packs_and_each_target_is_in_one(samples, lanes, rounds, tokens):
+def test_a_pipelines_ranks_get_the_same_packs_and_each_target_is_in_one(samples, dp_size, rounds, tokens):
     cost, batch = Cost(stages=2, packs=2 * rounds), tiny.batch_of(samples)
     steps = [
-        pack_step(batch, BatchConfig(pack_tokens=tokens), cost, rank, 2 * lanes) for rank in range(2 * lanes)
+        pack_step(batch, BatchConfig(pack_tokens=tokens), cost, rank, 2 * dp_size)
+        for rank in range(2 * dp_size)
     ]
     ids = [[pack.input_ids.tolist() for pack in step.packs] for step in steps]
-    assert ids[:lanes] == ids[lanes:] and {len(packs) % (2 * rounds) for packs in ids} == {0}
-    assert sum(len(pack.targets) for step in steps[:lanes] for pack in step.packs) == steps[0].loss_tokens
+    assert ids[:dp_size] == ids[dp_size:] and {len(packs) % (2 * rounds) for packs in ids} == {0}
+    assert sum(len(pack.targets) for step in steps[:dp_size] for pack in step.packs) == steps[0].loss_tokens

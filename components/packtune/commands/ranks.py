@@ -4,7 +4,6 @@ Ranks get torchrun's environment and meet at a store that the launcher hosts. to
 it listens on every interface, and kills ranks that are still saving 30 seconds after Ctrl-C.
 """
 
-import ctypes
 import os
 import signal
 import socket
@@ -15,8 +14,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
+from packtune.launch import die_with_parent
+
 LOOPBACK = "127.0.0.1"
-PR_SET_PDEATHSIG = 1  # from Linux's prctl.h
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 # Once a rank has gone no collective can finish, so the others get only this many seconds to tidy up.
 GRACE_AFTER_FAILURE, GRACE_AFTER_STOP = 5, 30
@@ -90,10 +90,10 @@ def wait_for(ranks: list[subprocess.Popen[bytes]]) -> tuple[list[int | None], bo
 def tied_to_launcher() -> Iterator[None]:
     """In a rank that `run_ranks` started: die with the launcher, and leave it to print any error."""
     launcher = os.environ.pop("PACKTUNE_LAUNCHER", None)
-    if launcher and sys.platform == "linux":
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-    if launcher and os.getppid() != int(launcher):
-        sys.exit(1)
+    if launcher:
+        die_with_parent()
+        if os.getppid() != int(launcher):
+            sys.exit(1)
     try:
         yield
     except Exception as error:  # from outside `join_world`, which posts its own

@@ -2,7 +2,6 @@
 
 import filecmp
 import json
-import os
 import tempfile
 from collections.abc import Iterable
 from datetime import date
@@ -14,6 +13,7 @@ import xxhash
 from filelock import FileLock
 
 from packtune.errors import UserError
+from packtune.shipped import personal_cache
 
 
 def save_rows(rows: Iterable[Any], cache_dir: str | None, setting: str) -> str:
@@ -21,8 +21,7 @@ def save_rows(rows: Iterable[Any], cache_dir: str | None, setting: str) -> str:
     columns = getattr(rows, "column_names", None)
     if isinstance(columns, dict):
         raise UserError(f"{setting} holds the splits {list(columns)}. Give it one, as in dataset['train'].")
-    personal = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "packtune" / "index-cache"
-    folder = Path(cache_dir or personal).expanduser().absolute() / "packtune-rows"
+    folder = Path(cache_dir or personal_cache()).expanduser().absolute() / "packtune-rows"
     digest, number = xxhash.xxh3_64(), 0
     try:
         folder.mkdir(parents=True, exist_ok=True)

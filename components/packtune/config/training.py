@@ -100,7 +100,7 @@ class TrainConfig:
     seed: int = 0
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     bf16_weights: bool = False  # keep the trained weights in bf16, and round their updates stochastically
-    float8: bool = False  # for the layers' matrix products
+    float8: bool = False  # for the layers' matmuls
     qat: Literal["int4", "int8"] | None = None  # train through quantized matrices, and export those
     freeze: list[str] = field(default_factory=list)  # globs for the weights that stay as they are
     branch_from: str | None = None  # another run's checkpoint, whose weights and optimizer state to take

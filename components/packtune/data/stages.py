@@ -21,13 +21,7 @@ from packtune.errors import UserError
 Files = Sequence[tuple[Path, Source]]
 
 TOKENIZING = (tokenize, tokenize_pairs)
-SHIPPED = (
-    *TOKENIZING,
-    split_ready_ids,
-    limit_length,
-    filter_empty_labels,
-    filter_pairs,
-)  # They keep no state.
+SHIPPED = (*TOKENIZING, split_ready_ids, limit_length, filter_empty_labels, filter_pairs)  # all stateless
 # A chunk ends at whichever comes first, which bounds memory for short and long rows alike.
 CHUNK_ROWS = 512
 CHUNK_CHARACTERS = 1_000_000

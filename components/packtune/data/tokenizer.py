@@ -48,11 +48,9 @@ class Tokenizer:
                 self._no_chats = f"No chat can be trained: {error}. {_NAME_ONE}"
         written = {eos, *(traits.markers if traits else ())}
         sources = "".join([*templates.values(), *(traits.markers if traits else ())])
-        self.template_ids = [i for token, i in ids.items() if token.strip() and token in sources]
+        template_ids = [i for token, i in ids.items() if token.strip() and token in sources]
         # The user's own tokens get rows and are taught, as the template's are.
-        self.template_ids = list(
-            dict.fromkeys([*self.template_ids, *map(ids.__getitem__, cfg.special_tokens)])
-        )
+        self.template_ids = list(dict.fromkeys([*template_ids, *(ids[each] for each in cfg.special_tokens)]))
         rows = settings.get("vocab_size")
         self.id_limit: int | None = rows and self.rows_needed(rows)  # the model's, which may be larger
         # Found before normalizing, a special token is itself wherever it stands, even straight after a word.

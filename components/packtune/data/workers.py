@@ -4,7 +4,6 @@ Workers are forked, as a DataLoader's are, so they start at once and inherit the
 multiprocessing's pools are no use here: they outlive a killed parent, and a daemon process may not have one.
 """
 
-import ctypes
 import gc
 import os
 import pickle
@@ -19,11 +18,11 @@ from pathlib import Path
 from typing import Any
 
 from packtune.errors import UserError
+from packtune.launch import die_with_parent
 
 SECONDS_ALONE = 0.1  # A job that is over by then is not worth a fork.
 BYTES_AHEAD = 1 << 28  # Of huge items, fewer are in progress than there are workers.
 CGROUP = Path("/sys/fs/cgroup")
-PR_SET_PDEATHSIG = 1  # from Linux's prctl.h
 
 
 def usable_cores() -> int:
@@ -103,8 +102,7 @@ def _fork(function: Callable[[Any], Any], pids: dict[Connection, int]) -> Connec
         os.environ["TOKENIZERS_PARALLELISM"] = "false"  # Its threads do not survive a fork.
         gc.freeze()  # The parent's garbage may hold CUDA tensors, which a fork must not free.
         gc.set_threshold(100_000)  # A chunk is many small objects, and has no cycles.
-        if sys.platform == "linux":  # Elsewhere, a worker outlives a killed parent until its item is done.
-            ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+        die_with_parent()
         # Let go of the cache's lock, the other workers' pipes and any process group's sockets.
         for descriptor in set(map(int, os.listdir("/dev/fd"))) - {0, 1, 2, theirs.fileno()}:  # noqa: PTH208
             os.closerange(descriptor, descriptor + 1)

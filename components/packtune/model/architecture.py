@@ -3,7 +3,7 @@
 import copy
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -113,6 +113,15 @@ class Architecture:
         return sum(map(math.prod, self.shapes.values()))
 
     @property
+    def tables(self) -> set[str]:
+        """The names of the embedding's weight and the head's, or their one name if they are tied."""
+        return {self.embedding, self.head}
+
+    @property
+    def layer_prefixes(self) -> tuple[str, ...]:
+        return tuple(f"{layer.name}." for layer in self.layers)
+
+    @property
     def matrices(self) -> list[Matrix]:
         return [matrix for layer in self.layers for matrix in layer.matrices]
 
@@ -187,11 +196,15 @@ def build_network(settings: Any, dtype: torch.dtype) -> Any:
     computed = {name: x for name, x in network.named_buffers(remove_duplicate=False) if name not in saved}
     for name, buffer in computed.items():
         set_weight(network, name, torch.empty_like(buffer, device="cpu"))
-    # The rule of a module further out may fill a buffer, as with Falcon-H1's multipliers.
-    holders = {name.rsplit(".", n)[0] for name in computed for n in range(1, name.count(".") + 1)}
-    for module in sorted(holders, reverse=True):
+    for module in holders_of(computed):  # One further out may fill a buffer, as with Falcon-H1's multipliers.
         initialize(network, module)
     return network.eval()  # In training mode it would add dropout and router noise.
+
+
+def holders_of(names: Iterable[str]) -> list[str]:
+    """The modules around these weights, innermost first: a module's rule may overrule its children's."""
+    holders = {name.rsplit(".", n)[0] for name in names for n in range(1, name.count(".") + 1)}
+    return sorted(holders, key=lambda name: (-name.count("."), name))
 
 
 def first_names(network: nn.Module) -> dict[str, str]:

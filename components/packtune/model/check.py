@@ -27,7 +27,7 @@ def check_model(model: PackedModel) -> None:
     ids = np.random.RandomState(0).randint(size // 8, size // 2, (SAMPLES, TOKENS))
     ids[-1, :SHARED] = ids[-2, :SHARED]
     samples = [Sample(each.astype(np.int32), np.arange(TOKENS) > 0) for each in ids]
-    packed = pack(samples, share_prefixes=scheduling_cost(architecture, TOKENS).shares).to(device)
+    packed = pack(samples, share_prefixes=scheduling_cost(architecture, TOKENS).can_share).to(device)
     training = model.training
     found = model.eval().logits(packed)[packed.target_rows].float().view(SAMPLES, TOKENS - 1, -1)
     expected, nudged = _alone(model, torch.from_numpy(ids).to(device))

@@ -24,7 +24,7 @@ def scheduling_cost(architecture: Architecture, longest_sample: int | None = Non
         gathered=sum(2 * each.kv_heads * each.head_size for each in attention)
         / sum(layer.activations or layer.eager_activations for layer in layers),
         heads=max((each.heads for each in attention), default=1),
-        shares=one_rotation,
+        can_share=one_rotation,
     )
 
 
@@ -44,16 +44,9 @@ def step_flops(architecture: Architecture, step: Step, adapters: float = 0) -> f
     late = sum(m.size for m in architecture.matrices if m.name.startswith(f"{architecture.last_mlp}."))
     base = step.computed_tokens * (active_weights(architecture) - late) + step.scored_tokens * (head + late)
     per_token = adapters + sum(layer.mixer_work for layer in architecture.layers)
-    frozen = sum(
-        m.inputs * m.outputs * m.uses for m in architecture.matrices if m.name in architecture.frozen
-    )
-    frozen = frozen * step.computed_tokens + head * step.scored_tokens * (
-        architecture.head in architecture.frozen
-    )
+    fixed = sum(m.inputs * m.outputs * m.uses for m in architecture.matrices if m.name in architecture.frozen)
+    fixed_head = head if architecture.head in architecture.frozen else 0
+    frozen = fixed * step.computed_tokens + fixed_head * step.scored_tokens
     # A frozen weight needs no gradient of its own, which is one matmul of the three.
-    return (
-        6 * base
-        - 2 * (base if adapters else min(frozen, base))
-        + 6 * attention
-        + 6 * step.computed_tokens * per_token
-    )
+    skipped = base if adapters else min(frozen, base)
+    return 6 * (base + attention + step.computed_tokens * per_token) - 2 * skipped

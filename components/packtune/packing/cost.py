@@ -17,7 +17,7 @@ class Cost(NamedTuple):
     quadratic: float = 0.0  # attention, per squared length
     gathered: float = 0.0  # the key and value of one shared token, copied for one more branch
     heads: int = 0  # of attention, which the ranks of a split sample deal out; 0: no sample is split
-    shares: bool = True  # whether samples can share a prefix
+    can_share: bool = True  # whether samples can share a prefix
     stages: int = 1  # ranks that take the same packs, one after the other
     packs: int = 1  # a rank's packs come in multiples of this
 

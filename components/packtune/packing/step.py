@@ -46,7 +46,7 @@ class Step:
 
 
 def shares_prefixes(cfg: BatchConfig, cost: Cost) -> bool:
-    return cfg.packing and cfg.share_prefixes and cost.shares
+    return cfg.packing and cfg.share_prefixes and cost.can_share
 
 
 def pack_step(
@@ -56,8 +56,9 @@ def pack_step(
 
     With `whole`, each row's samples stay together and in order in one pack, which lists its `whole_rows`.
     """
-    sharing, lanes = shares_prefixes(cfg, cost), ranks // cost.stages
-    rank, ranks = rank % lanes, lanes * cost.packs  # A pipeline's packs are evened out as those of ranks are.
+    sharing, dp_size = shares_prefixes(cfg, cost), ranks // cost.stages
+    # A pipeline's packs are evened out as those of ranks are.
+    rank, ranks = rank % dp_size, dp_size * cost.packs
     rows = sorted(batch.rows, key=lambda row: row.samples[0].input_ids.tobytes()) if whole else batch.rows
     samples = [sample for row in rows for sample in row.samples]
     if sharing and not whole:
@@ -87,7 +88,7 @@ def pack_step(
                 scored_tokens += count_distinct_targets(members, firsts)
             elif not numbers:
                 spans.append((0, FILLER_TOKENS))
-        for numbers in each_rank[rank::lanes]:
+        for numbers in each_rank[rank::dp_size]:
             own = [(samples[number], holders[number]) for number in numbers]
             held = tuple(row_at[number] for number in numbers if number in row_at)
             packs.append(replace(_build(own, rank, cfg.packing, sharing), whole_rows=held))

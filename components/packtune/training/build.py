@@ -25,8 +25,8 @@ from packtune.model.weights.masters import keep_master
 from packtune.model.weights.quantized import quantized_matrices, through_quantized
 from packtune.model.weights.save import export_dtypes, read_layout
 from packtune.training.plan.choose import Plan
-from packtune.training.ranks.pipeline import Cut
 from packtune.training.ranks.sharding import shard
+from packtune.training.ranks.stages import Cut
 from packtune.training.run.checkpoint import load_saved_weights
 from packtune.training.run.export import LAYOUT
 from packtune.training.run.folder import Run
@@ -66,7 +66,7 @@ def assemble_model(setup: Setup, plan: Plan, new_tokens: list[int], saved: Path 
     cut = Cut(model, setup) if world.stages > 1 else None
     shard(model, world)
     model.materialize(world.device)
-    tables = (setup.architecture.embedding, setup.architecture.head)
+    tables = setup.architecture.tables
     for name, weight in model.named_parameters():
         # With bf16_weights only these keep one: the boost of new tokens would magnify stochastic rounding.
         boosted = new_tokens and (name in tables or name.endswith("row_changes"))
@@ -108,9 +108,8 @@ def start_adapters(setup: Setup, model: PackedModel, new_tokens: list[int]) -> N
     """Make the adapters what they were before the run's first step."""
     given: Mapping[str, torch.Tensor] = {}
     if setup.lora and (folder := setup.lora.adapter):
-        given = read_adapter(
-            folder, setup.architecture, open_weights(setup.architecture, setup.cfg.model.path), new_tokens
-        )
+        base = open_weights(setup.architecture, setup.cfg.model.path)
+        given = read_adapter(folder, setup.architecture, base, new_tokens)
         if left_out := given.keys() - model.trained_state().keys() - model.absent:
             raise UserError(f"{folder} has {min(left_out)}. Unset lora.target_modules and train.freeze.")
     init_adapters(model, setup.cfg.train.seed, given)

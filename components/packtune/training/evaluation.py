@@ -35,9 +35,8 @@ def evaluate(
     """The `scores` on the run's held-out rows, which `stream` packs, and any `samples`."""
     sources = held_out_steps(run.eval_data, run.plan.batch, run.world)
     with as_exported(model, run.cfg.train.float8):
-        found: dict[str, Any] = scores(
-            model, objective, ((n, stream(s)) for n, s in sources.items()), run.world
-        )
+        steps = ((name, stream(rows)) for name, rows in sources.items())
+        found: dict[str, Any] = scores(model, objective, steps, run.world)
     if run.eval_data and run.cfg.log.samples:
         found["samples"] = _sample(run, model, run.eval_data)
     return {prefix + name: value for name, value in found.items()}

@@ -33,15 +33,8 @@ from packtune.training.run.folder import Run
 from packtune.training.run.identity import ADAPTER, MODEL_CONFIG
 
 ROWS_IN_ENTRY = 4096  # of the cache, which is the most that a stop in the middle loses
-DECIDING = (
-    BASE_WEIGHTS,
-    MODEL_CONFIG,
-    ADAPTER,
-    "lora.quantize",
-    "train.float8",
-    "train.bf16_weights",
-    "train.qat",
-)
+DECIDING = [BASE_WEIGHTS, MODEL_CONFIG, ADAPTER]  # the keys of a run's identity that bear on the scores
+DECIDING += ["lora.quantize", "train.float8", "train.bf16_weights", "train.qat"]
 
 Scores = dict[int, list[float]]  # by a row's key, the log-probabilities of its two answers
 

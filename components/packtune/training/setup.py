@@ -84,7 +84,7 @@ class Setup:
             {*untrained_tokens(architecture, weights, self.tokenizer, self.data), *self.adapter_tokens}
         )
         need = f"The model has yet to learn {self.tokenizer.decode(tokens)}"
-        if tokens and architecture.frozen & {architecture.embedding, architecture.head}:
+        if tokens and architecture.frozen & architecture.tables:
             raise UserError(f"{need}, so its embedding and head cannot be frozen. Narrow train.freeze.")
         if tokens and self.lora and adapted_tables(self.lora, architecture):
             raise UserError(
@@ -96,11 +96,8 @@ class Setup:
 
 def _adapter_tokens(cfg: Config) -> list[int]:
     """Those whose rows `lora.adapter` has trained."""
-    return (
-        trained_tokens(read_adapter_config(cfg.adapters.adapter))
-        if cfg.adapters and cfg.adapters.adapter
-        else []
-    )
+    folder = cfg.adapters and cfg.adapters.adapter
+    return trained_tokens(read_adapter_config(folder)) if folder else []
 
 
 def read_model(cfg: Config, device: torch.device | None) -> Architecture:
@@ -126,9 +123,8 @@ def read_model(cfg: Config, device: torch.device | None) -> Architecture:
         raise UserError("A pipeline cannot generate. Unset log.samples, and use packtune generate.")
     if cfg.train.qat:
         quantized_matrices(architecture)
-    if (cfg.train.patience or cfg.log.samples) and not (
-        cfg.data.eval or cfg.data.eval_share or cfg.data.split
-    ):
+    has_held_out = cfg.data.eval or cfg.data.eval_share or cfg.data.split
+    if (cfg.train.patience or cfg.log.samples) and not has_held_out:
         key = "train.patience" if cfg.train.patience else "log.samples"
         raise UserError(f"{key} needs held-out rows. Set data.eval or data.eval_share.")
     return architecture
@@ -182,6 +178,6 @@ def set_up(
                 f"{name} can take samples of up to {most:,} tokens, and the data has one of "
                 f"{setup.longest_sample:,}. Set data.max_length={most}."
             )
-    if teacher and not scheduling_cost(teacher.architecture, setup.longest_sample).shares:
+    if teacher and not scheduling_cost(teacher.architecture, setup.longest_sample).can_share:
         return replace(setup, cfg=replace(cfg, batch=replace(cfg.batch, share_prefixes=False)))
     return setup

@@ -76,9 +76,8 @@ def _holds_classes(file: Path, modified: int, mapping: ColumnMap, column: str) -
     """Whether a label's 0 is one of the classes 0, 1, 2 and so on. `modified` only keys the cache."""
     labels = set()
     with suppress(UserError):  # reported when the rows are read
-        for _, record in islice(
-            read_records(file, Source(str(file), columns=dict(mapping))), _CLASSES_WITHIN
-        ):
+        records = read_records(file, Source(str(file), columns=dict(mapping)))
+        for _, record in islice(records, _CLASSES_WITHIN):
             with suppress(UserError):
                 labels.add(str(with_metadata(as_object(record, "the row")).get(column)).removesuffix(".0"))
     labels -= {"None", "", "-1"}

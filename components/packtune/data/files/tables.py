@@ -77,10 +77,8 @@ def _find_header(head: str, mapping: ColumnMap, file: Path) -> tuple[int, list[s
         rows, width_above = [], 0
         for cells in islice(reader, _HEADER_WITHIN):
             row = reader.line_num, cells, delimiter if cells[1:] else _ONE_COLUMN
-            names, width = (
-                dict(name_columns(tuple(cells), mapping)),
-                sum(bool(cell.strip()) for cell in cells),
-            )
+            names = dict(name_columns(tuple(cells), mapping))
+            width = sum(bool(cell.strip()) for cell in cells)
             known = shape_of(names) or ("rejected" in names and len(names) > 1)
             if known and width > width_above:  # a row as wide may be data, which a title is not
                 headers.append((-len(names), *row))

@@ -15,7 +15,7 @@ from packtune.atomic import flush_to_disk
 from packtune.data.store.describe import ALWAYS_HASHED, hash_data_package, hash_file, hash_value
 from packtune.data.store.token_store import Summary
 from packtune.errors import UserError, printable
-from packtune.shipped import ROOT, user_path
+from packtune.shipped import ROOT, personal_cache
 
 Entry = tuple[Path, Summary]
 
@@ -27,9 +27,8 @@ class Cache:
         self.path, self.files, self.stamps = path, files, list(map(stamp, files))
         # Mock data has no files, and is cached where the shipped data is.
         home = Path(os.path.commonpath([file.absolute().parent for file in files] or [ROOT / "configs"]))
-        personal = Path(user_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")).expanduser() / "packtune"
         chosen = [Path(cache_dir).expanduser().absolute()] if cache_dir else []
-        self.searched = [*chosen, home / "index-cache", personal / "index-cache"]  # best first
+        self.searched = [*chosen, home / "index-cache", personal_cache()]  # best first
         # Root could write into a folder that is marked read-only, but should not.
         own = home.stat().st_mode & 0o222 and not home.resolve().is_relative_to(ROOT / "configs")
         self.writable = chosen or self.searched[0 if own and not path.startswith("hf://") else 1 :]

@@ -24,13 +24,13 @@ from packtune.kernels.cpu.simd import (
     store,
     total,
 )
-from packtune.kernels.cpu.threads import parallel, shares
+from packtune.kernels.cpu.threads import parallel, row_ranges
 
 BF16_SHARE = 1 / 8  # of the tokens
 TINY = np.float32(1e-30)  # in place of a scale of 0
 HADAMARD = reduce(torch.kron, [torch.tensor([[1, 1], [1, -1]], dtype=torch.bfloat16, device="cpu")] * 5)
 Array = Any  # numpy's operations on short vectors take less time than torch's.
-Share = tuple[int, int, int]
+RowRange = tuple[int, int, int]
 
 
 @np.errstate(all="ignore")  # What is not finite reaches the result, and stops the run there.
@@ -48,9 +48,8 @@ def int8_gradients(gradient: Tensor, x: Tensor | None, weight: Tensor) -> list[T
     rotation, blocks = HADAMARD * balance.view(-1, 1, LANES), (-1, LANES, weight.shape[1])
 
     codes, scales = torch.empty(len(light), len(weight), dtype=torch.int8), np.empty(len(light), np.float32)
-    parallel(
-        _quantize_rotated, shares(len(light)), gradient, light, 1 / (LANES * balance.float()), codes, scales
-    )
+    factors = 1 / (LANES * balance.float())
+    parallel(_quantize_rotated, row_ranges(len(light)), gradient, light, factors, codes, scales)
     rows, ones = torch.from_numpy(heavy), np.ones(len(weight), np.float32)
     exact = gradient.index_select(0, rows)
     x_grad = gradient.new_empty(len(gradient), weight.shape[1]).index_copy_(0, rows, exact @ weight)
@@ -68,48 +67,48 @@ def _multiply(
     out: Tensor, out_rows: Array, scales: Array, codes: Tensor, factors: Array, x: Tensor, rows: Array
 ) -> None:
     """out[out_rows] = diag(scales) codes diag(factors) x[rows], with a scale for each column of x."""
-    tasks, right = shares(len(rows)), torch.empty(len(rows), x.shape[1], dtype=torch.int8)
+    tasks, right = row_ranges(len(rows)), torch.empty(len(rows), x.shape[1], dtype=torch.int8)
     maxima = np.full((len(tasks), x.shape[1]), TINY)
     parallel(_column_maxima, tasks, x, rows, factors, maxima)
     column_scales = maxima.max(axis=0) / 127
     parallel(_rescale, tasks, right, np.arange(len(rows)), x, rows, factors, 1 / column_scales)
     sums, every = torch._int_mm(codes, right), np.arange(len(codes))
-    parallel(_rescale, shares(len(sums)), out, out_rows, sums, every, scales, column_scales)
+    parallel(_rescale, row_ranges(len(sums)), out, out_rows, sums, every, scales, column_scales)
 
 
 def _squares(x: Tensor, rows: Array) -> tuple[Array, Array]:
     """The sum of squares of each row and of each column of x[rows]."""
-    tasks = shares(len(rows))
+    tasks = row_ranges(len(rows))
     by_row, by_column = np.empty(len(rows), np.float32), np.full((len(tasks), x.shape[1]), TINY)
     parallel(_add_squares, tasks, x, rows, by_row, by_column)
     return by_row, by_column.sum(axis=0)
 
 
 @jit
-def _add_squares(share: Share, x: Array, rows: Array, by_row: Array, by_column: Array) -> None:
-    for i in range(share[1], share[2]):
+def _add_squares(task: RowRange, x: Array, rows: Array, by_row: Array, by_column: Array) -> None:
+    for i in range(task[1], task[2]):
         row, sums = rows[i], broadcast(TINY)
         for j in range(0, x.shape[1], LANES):
             squares = load(x, row, j) * load(x, row, j)
             sums = sums + squares
-            store(by_column, share[0], j, load(by_column, share[0], j) + squares)
+            store(by_column, task[0], j, load(by_column, task[0], j) + squares)
         by_row[i] = total(sums)
 
 
 @jit
-def _column_maxima(share: Share, x: Array, rows: Array, factors: Array, maxima: Array) -> None:
-    for i in range(share[1], share[2]):
+def _column_maxima(task: RowRange, x: Array, rows: Array, factors: Array, maxima: Array) -> None:
+    for i in range(task[1], task[2]):
         row, factor = rows[i], factors[i]
         for j in range(0, x.shape[1], LANES):
-            store(maxima, share[0], j, max_magnitude(load(maxima, share[0], j), load(x, row, j) * factor))
+            store(maxima, task[0], j, max_magnitude(load(maxima, task[0], j), load(x, row, j) * factor))
 
 
 @jit
 def _quantize_rotated(
-    share: Share, x: Array, rows: Array, factors: Array, codes: Array, scales: Array
+    task: RowRange, x: Array, rows: Array, factors: Array, codes: Array, scales: Array
 ) -> None:
     rotated = np.empty(x.shape[1], np.float32)
-    for i in range(share[1], share[2]):
+    for i in range(task[1], task[2]):
         row, largest = rows[i], broadcast(TINY)
         for j in range(0, x.shape[1], LANES):
             values = hadamard(load(x, row, j) * load(factors, 0, j))
@@ -122,10 +121,10 @@ def _quantize_rotated(
 
 
 @jit
-def _rescale(share: Share, *arrays: Array) -> None:
+def _rescale(task: RowRange, *arrays: Array) -> None:
     """out[out_rows] = diag(row_factors) x[rows] diag(column_factors), rounded to the dtype of `out`."""
     out, out_rows, x, rows, row_factors, column_factors = arrays
-    for i in range(share[1], share[2]):
+    for i in range(task[1], task[2]):
         target, row, factor = out_rows[i], rows[i], row_factors[i]
         for j in range(0, x.shape[1], LANES):
             store(out, target, j, load(x, row, j) * factor * load(column_factors, 0, j))

@@ -28,7 +28,7 @@ def scatter(target: Array, rows: Array, x: Array) -> None:
 
 
 @jit
-def product(a: Array, b: Array) -> Array:
+def mm(a: Array, b: Array) -> Array:
     result = np.empty((len(a), b.shape[1]), np.float32)
     matmul(result, a, b, False)
     return result

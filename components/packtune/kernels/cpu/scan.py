@@ -20,7 +20,7 @@ from packtune.kernels.cpu import LANES
 from packtune.kernels.cpu.matrices import (
     column_dots,
     gather,
-    product,
+    mm,
     row_dots,
     scaled,
     scatter,
@@ -102,7 +102,7 @@ def _forward(task: Task, *arrays: Array) -> None:
         rows, queries, keys, scores, overlaps = _read_chunk(task, first, q, k)
         for head in range(task.head, task.head + task.width):
             state, gates = states[task.segment, head], _gates(log_decay, beta, rows + head)
-            result = scaled(product(queries, state), gates[0])
+            result = scaled(mm(queries, state), gates[0])
             u = _advance(state, keys, overlaps, gather(v, rows + head), gates, task.delta)
             matmul(result, scores * gates[1], u, True)
             scatter(output, rows + head, result)
@@ -115,11 +115,8 @@ def _backward(task: Task, *arrays: Array) -> None:
     chunks, kept = [_read_chunk(task, first, q, k) for first in range(task.first, task.end, LANES)], []
     for rows, _, keys, _, overlaps in chunks:
         for head in range(task.head, task.head + task.width):
-            state, r, gates = (
-                states[head].copy(),
-                gather(v, rows + head),
-                _gates(log_decay, beta, rows + head),
-            )
+            state, r = states[head].copy(), gather(v, rows + head)
+            gates = _gates(log_decay, beta, rows + head)
             kept.append((state, r, _advance(states[head], keys, overlaps, r, gates, task.delta), gates))
 
     for rows, queries, keys, scores, overlaps in chunks[::-1]:
@@ -130,24 +127,24 @@ def _backward(task: Task, *arrays: Array) -> None:
         for head in range(task.head + task.width - 1, task.head - 1, -1):
             state, r, u, (from_start, between, strength) = kept.pop()
             state_grad, output_grad = state_grads[head], gather(upstream, rows + head)
-            u_grad = scaled(product(keys, state_grad), between[-1])
+            u_grad = scaled(mm(keys, state_grad), between[-1])
             matmul(u_grad, transposed(scores * between), output_grad, True)
             r_grad = _solve(transposed(overlaps * between), u_grad, strength, task.delta, True)
             scatter(v_grad, rows + head, r_grad)
             beta_grad[rows + head] = row_dots(u_grad, r)[: len(rows)]
 
             u_down = transposed(u)
-            own_scores_grad = product(output_grad, u_down) * between
+            own_scores_grad = mm(output_grad, u_down) * between
             scores_grad += own_scores_grad
             matmul(keys_grad, state_grad, transposed(scaled(u, between[-1])), True)
             read_grad = scaled(output_grad, from_start)
-            own_queries_grad = product(state, transposed(read_grad))
+            own_queries_grad = mm(state, transposed(read_grad))
             queries_grad += own_queries_grad
             _fade(state_grad, from_start[-1])
             matmul(state_grad, queries.T, read_grad, True)
             if task.delta:
                 read_grad = scaled(r_grad, -from_start)
-                overlaps_grad -= product(r_grad, u_down) * between * BELOW_DIAGONAL
+                overlaps_grad -= mm(r_grad, u_down) * between * BELOW_DIAGONAL
                 matmul(keys_grad, state, transposed(read_grad), True)
                 matmul(state_grad, keys.T, read_grad, True)
 
@@ -177,8 +174,8 @@ def _read_chunk(task: Task, first: int, q: Array, k: Array) -> tuple[Array, ...]
     rows = tokens * task.groups + task.head * task.groups // task.heads
     queries, keys = gather(q, rows), gather(k, rows)
     keys_down = transposed(keys)
-    scores = product(queries, keys_down)
-    return tokens * task.heads, queries, keys, scores, product(keys, keys_down) if task.delta else scores
+    scores = mm(queries, keys_down)
+    return tokens * task.heads, queries, keys, scores, mm(keys, keys_down) if task.delta else scores
 
 
 @jit

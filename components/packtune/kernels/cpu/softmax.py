@@ -9,7 +9,7 @@ from torch import Tensor
 
 from packtune.kernels.cpu import LANES
 from packtune.kernels.cpu.simd import LOG2_E, broadcast, exp2, if_less, jit, load, store, total
-from packtune.kernels.cpu.threads import parallel, shares
+from packtune.kernels.cpu.threads import parallel, row_ranges
 
 MINUS_INFINITY = 0xFF80  # in bf16
 
@@ -17,15 +17,15 @@ MINUS_INFINITY = 0xFF80  # in bf16
 def softmax_in_place(logits: Tensor) -> tuple[Tensor, Tensor]:
     """The contiguous bf16 `logits` [tokens, vocabulary] as probabilities, and their fp32 logsumexp."""
     logsumexp = torch.empty(len(logits), dtype=torch.float32)
-    parallel(_softmax, shares(len(logits)), logits, logsumexp)
+    parallel(_softmax, row_ranges(len(logits)), logits, logsumexp)
     return logits, logsumexp
 
 
 @jit
-def _softmax(share: tuple[int, int, int], logits: Any, logsumexp: Any) -> None:
+def _softmax(task: tuple[int, int, int], logits: Any, logsumexp: Any) -> None:
     whole, tail = logits.shape[1] // LANES * LANES, np.empty(LANES, np.uint16)
     row, lanes = np.empty(whole + LANES, np.float32), np.empty(LANES, np.float32)
-    for i in range(share[1], share[2]):
+    for i in range(task[1], task[2]):
         for j in range(LANES):
             tail[j] = logits[i, whole + j] if whole + j < logits.shape[1] else MINUS_INFINITY
         largest = broadcast(-1e30)

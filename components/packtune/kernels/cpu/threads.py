@@ -31,7 +31,7 @@ def parallel(kernel: Any, tasks: Iterable[Any], *arguments: Any) -> None:
         raise errors[0] if errors else KeyboardInterrupt
 
 
-def shares(rows: int) -> list[tuple[int, int, int]]:
+def row_ranges(rows: int) -> list[tuple[int, int, int]]:
     """A task for each thread: its number, and the bounds of its part of the `rows`."""
     count = torch.get_num_threads()
     return [(n, n * rows // count, (n + 1) * rows // count) for n in range(count)]

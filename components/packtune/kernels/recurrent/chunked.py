@@ -51,24 +51,24 @@ def chunked_scan(
     else:
         u = (v * beta[..., None]).to(v.dtype)
 
-    writes, reads = list(u), []
+    updates, from_state = list(u), []
     for chunk, (queries, keys, kept, fading) in enumerate(
         zip(q, k, from_start[:, :, :, -1:], to_end, strict=True)
     ):
         if state is None:
-            reads.append(torch.zeros_like(writes[chunk]))
+            from_state.append(torch.zeros_like(updates[chunk]))
         else:
             matrix = state.flatten(3).to(v.dtype)  # from [batch, groups, key size, heads, value size]
-            reads.append((queries @ matrix).view_as(writes[chunk]))
+            from_state.append((queries @ matrix).view_as(updates[chunk]))
             if delta:
-                writes[chunk] = writes[chunk] - (erased[chunk] @ matrix).unsqueeze(3)
+                updates[chunk] = updates[chunk] - (erased[chunk] @ matrix).unsqueeze(3)
         if keep_state or chunk + 1 < len(q):
-            added = (keys.mT @ (writes[chunk] * fading).to(v.dtype).flatten(3)).unflatten(3, v.shape[4:])
+            added = (keys.mT @ (updates[chunk] * fading).to(v.dtype).flatten(3)).unflatten(3, v.shape[4:])
             state = added.float() if state is None else added.addcmul(state, kept)
 
     scores = ((q @ k.mT).tril().unsqueeze(3) * between).to(v.dtype)
-    within = (scores @ (torch.stack(writes) if delta else u).transpose(3, 4)).transpose(3, 4)
-    output = within.addcmul(torch.stack(reads), from_start).to(dtype)
+    within = (scores @ (torch.stack(updates) if delta else u).transpose(3, 4)).transpose(3, 4)
+    output = within.addcmul(torch.stack(from_state), from_start).to(dtype)
     return output.transpose(2, 3).transpose(0, 1).flatten(3, 4), state if keep_state else None
 
 

@@ -105,11 +105,10 @@ class LowRank(nn.Module):
 class LoraLinear(LowRank, Linear):
     def project(self, x: Tensor) -> Tensor:
         a, b, int8 = self.lora_A, self.lora_B, self.matmul is int8_linear
-        plain = (int8 or self.matmul is linear) and not (
-            self.quantized or self.export_dtype or self.transposed
-        )
-        onednn = x.is_cpu and x.dtype in ONEDNN_TYPES
-        if plain and onednn and torch.compiler.is_compiling() and a is not None and b is not None:
+        as_stored = not (self.quantized or self.export_dtype or self.transposed)
+        onednn = x.is_cpu and x.dtype in ONEDNN_TYPES and (int8 or self.matmul is linear)
+        # Compiled, `multiply` would copy the frozen layer's output before it adds the adapter's.
+        if as_stored and onednn and torch.compiler.is_compiling() and a is not None and b is not None:
             output: Tensor = linear_plus(x, self.weight.to(x.dtype), *self.factors(x, a, b, linear), int8)
             return output
         return self.multiply(x, self.weight, linear if self.quantized else self.matmul, nn.functional.linear)
@@ -139,7 +138,7 @@ def add_adapters(model: PackedModel, cfg: LoraConfig, tokens: Sequence[int] = ()
         module.set_up(matrix, cfg, matrix in adapted)
         if matrix in quantized:
             setattr(holder, matrix.name.rpartition(".")[2], None)
-    for name in {architecture.embedding, architecture.head} if tokens else ():
+    for name in architecture.tables if tokens else ():
         width = architecture.shapes[name][1]
         table = model.get_submodule(name.removesuffix(".weight"))
         table.row_changes = nn.Parameter(torch.empty(len(tokens), width, device="meta"))

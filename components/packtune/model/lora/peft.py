@@ -74,7 +74,7 @@ def _peft_names(architecture: Architecture, experts: Collection[str]) -> Iterato
             wrapped += [matrix.module] * bool(matrix.experts)
             for part in ("lora_A", "lora_B"):
                 yield f"{module}.{part}.weight", f"{adapter_module(matrix)}.{part}", matrix
-    for module, holder in _tables(architecture, (architecture.embedding, architecture.head)):
+    for module, holder in _tables(architecture, architecture.tables):
         for part, other in ("AB", "BA"):
             if f"{module}.weight" == architecture.embedding:
                 yield f"{module}.lora_embedding_{other}", f"{holder}.table_lora_{part}", "transposed"
@@ -114,21 +114,15 @@ def read_adapter(folder: str, architecture: Architecture, base: Weights, tokens:
             outputs = matrix.outputs if matrix.name else architecture.vocab_size
             if x.shape != ((count * rank, matrix.inputs) if ours.endswith("A") else (outputs, count * rank)):
                 raise refuse(f"its {theirs} has another size")
-            if matrix.experts:
-                x = (
-                    x.view(count, rank, -1)
-                    if ours.endswith("A")
-                    else x.view(-1, rank, count).permute(2, 0, 1)
-                )
+            if matrix.experts and ours.endswith("A"):
+                x = x.view(count, rank, -1)
+            elif matrix.experts:
+                x = x.view(-1, rank, count).permute(2, 0, 1)
             if not trained.setdefault(ours, x).equal(x):
                 raise refuse("it adapts the tied embedding and head differently")
-    tables = _tables(architecture, (architecture.embedding, architecture.head))
+    tables = _tables(architecture, architecture.tables)
     adapts = {any(key.startswith(f"{PREFIX}{module}.lora_") for key in saved) for module, _ in tables}
-    if (
-        architecture.embedding == architecture.head
-        and len(adapts) > 1
-        and not config.get("ensure_weight_tying")
-    ):
+    if len(architecture.tables) == 1 and len(adapts) > 1 and not config.get("ensure_weight_tying"):
         raise refuse("it adapts only one of the tied embedding and head")
     for module, holder in tables:
         table, indices = base[f"{holder}.weight"], config.get("trainable_token_indices") or []
@@ -149,7 +143,7 @@ def read_adapter(folder: str, architecture: Architecture, base: Weights, tokens:
 def _adapters(architecture: Architecture, trained: Tensors) -> dict[str, tuple[Matrix, Tensor, Tensor]]:
     """By name, each adapted matrix or table with its A and B."""
     keys = {m: f"{adapter_module(m)}.lora_" for m in architecture.matrices}
-    tables = {architecture.embedding, architecture.head}
+    tables = architecture.tables
     keys |= {Matrix(name, 0, 0): name.replace("weight", "table_lora_") for name in tables}
     return {m.name: (m, trained[f"{k}A"], trained[f"{k}B"]) for m, k in keys.items() if f"{k}A" in trained}
 
@@ -162,7 +156,7 @@ def merged_weights(
     scale = LoraConfig(config["r"], config["lora_alpha"], rslora=bool(config.get("use_rslora"))).scale
     adapters = _adapters(architecture, trained)
     in_nf4 = {matrix.name for matrix in architecture.quantizable if quantized}
-    tables = {architecture.embedding, architecture.head} if tokens else set()
+    tables = architecture.tables if tokens else set()
 
     def changed(name: str) -> Tensor:
         weight = NF4Matrix(base[name]().to(device)).decoded() if name in in_nf4 else base[name]().to(device)

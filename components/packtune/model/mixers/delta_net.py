@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from packtune.kernels.recurrent import CHUNK
-from packtune.model.mixers.current import packed_convolution, packed_scan
+from packtune.model.mixers.mixer import DECAYS, Mixer, packed_convolution, packed_scan
 
 
 def cost(mixer: Any) -> tuple[int, int]:
@@ -57,3 +57,11 @@ def _normalize(x: Tensor, length: float) -> Tensor:
 def _project_out(norm: Any, projection: Any, mixed: Tensor, gate: Tensor) -> Tensor:
     output: Tensor = projection(norm(mixed, gate.reshape(mixed.shape)).flatten(1))
     return output
+
+
+MIXERS = {
+    "Qwen3_5GatedDeltaNet": Mixer(qwen3_5, cost, DECAYS),
+    "Qwen3_5MoeGatedDeltaNet": Mixer(qwen3_5, cost, DECAYS),
+    "Qwen3NextGatedDeltaNet": Mixer(qwen3_next, cost, DECAYS),
+    "OlmoHybridGatedDeltaNet": Mixer(olmo_hybrid, cost, DECAYS),
+}

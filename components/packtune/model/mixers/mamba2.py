@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.nn.functional import silu, softplus
 
 from packtune.kernels.recurrent import CHUNK
-from packtune.model.mixers.current import packed_convolution, packed_scan
+from packtune.model.mixers.mixer import DECAYS, Mixer, packed_convolution, packed_scan
 
 
 def cost(mixer: Any) -> tuple[int, int]:
@@ -32,3 +32,12 @@ def forward(mixer: Any, x: Tensor) -> Tensor:
     gated = mixer.norm(scanned, gate) if getattr(mixer, "mamba_rms_norm", True) else scanned * silu(gate)
     output: Tensor = mixer.out_proj(gated.squeeze(0).to(x.dtype))
     return output
+
+
+MAMBA2 = Mixer(forward, cost, (*DECAYS, "D"))
+MIXERS = {
+    "BambaMixer": MAMBA2,
+    "GraniteMoeHybridMambaLayer": MAMBA2,
+    "FalconH1Mixer": MAMBA2._replace(not_adaptable=("out_proj",)),
+    "NemotronHMamba2Mixer": MAMBA2._replace(not_adaptable=("out_proj",)),
+}

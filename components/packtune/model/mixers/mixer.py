@@ -1,9 +1,11 @@
-"""The convolution and the scan on the current pack, whose last rows may be part of a split sample.
+"""What a mixer is, and its parts: the convolution and the scan on the current pack.
 
-They depend on the pack's layout, so they stay outside the compiled graphs, as attention does.
+Those depend on the pack's layout, so they stay outside the compiled graphs, as attention does.
+The pack's last rows may be part of a split sample.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +14,21 @@ from packtune.kernels.recurrent import convolve, scan
 from packtune.model.attention import CURRENT_PACK
 from packtune.model.split_attention import deal_heads, earlier_rows, to_heads, to_tokens
 from packtune.packing.pack import Split
+
+DECAYS = ("A_log", "dt_bias")  # They are logarithms, and bf16 would move what they stand for by up to 2%.
+
+
+class Mixer(NamedTuple):
+    """Its functions take transformers' module first."""
+
+    mix: Callable[[Any, Tensor], Tensor]  # from and to [tokens, hidden]
+    # For each token, the multiply-adds and the values kept for backward, besides the linear layers'.
+    cost: Callable[[Any], tuple[int, int]]
+    fp32: tuple[str, ...] = ()  # weights that stay so in a bf16 model
+    not_adaptable: tuple[str, ...] = ()  # linear layers on which peft refuses an adapter
+
+    def forward(self, module: Any, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
+        return self.mix(module, hidden_states.squeeze(0))[None]
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from packtune.model.mixers.current import packed_convolution
+from packtune.model.mixers.mixer import Mixer, packed_convolution
 
 
 def cost(mixer: Any) -> tuple[int, int]:
@@ -15,3 +15,6 @@ def forward(mixer: Any, x: Tensor) -> Tensor:
     B, C, values = mixer.in_proj(x).chunk(3, dim=-1)
     output: Tensor = mixer.out_proj(C * packed_convolution(mixer.conv, B * values))
     return output
+
+
+MIXERS = dict.fromkeys(["Lfm2ShortConv", "Lfm2MoeShortConv", "Lfm3ShortConv"], Mixer(forward, cost))

@@ -11,6 +11,7 @@ from torch import nn
 
 from packtune.config.model_file import read_config
 from packtune.errors import UserError
+from packtune.kernels.check import cause_of
 from packtune.kernels.quiet import quietly
 from packtune.model.architecture import Architecture, auto_class, build_network, context_length, first_names
 from packtune.model.probe.rules import Unsupported, logit_rule, rotary_rule
@@ -30,8 +31,7 @@ def read_architecture(path: str) -> Architecture:
     except Unsupported as error:
         cause = str(error)
     except Exception as error:  # A config can make transformers fail in any way.
-        detail = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
-        cause = f"transformers could not build or run it from its config.json ({detail})"
+        cause = f"transformers could not build or run it from its config.json ({cause_of(error)})"
     raise UserError(f"{path} (model_type {config.get('model_type')}) cannot be trained: {cause}.")
 
 

@@ -5,7 +5,7 @@ import zlib
 import torch
 
 from packtune.kernels.quiet import quietly
-from packtune.model.architecture import build_network, initialize, set_weight
+from packtune.model.architecture import build_network, holders_of, initialize, set_weight
 from packtune.model.packed import PackedModel
 from packtune.model.weights.masters import fill
 
@@ -14,18 +14,13 @@ from packtune.model.weights.masters import fill
 def init_weights(model: PackedModel, seed: int) -> None:
     """Fill the weights by transformers' rules, a layer at a time."""
     weights, network = model.weights(), build_network(model.architecture.settings, torch.float32)
-    layers, meta = (
-        [f"{layer.name}." for layer in model.architecture.layers],
-        network.state_dict(keep_vars=True),
-    )
+    layers, meta = model.architecture.layer_prefixes, network.state_dict(keep_vars=True)
     for layer in ["", *layers]:
         names = [name for name in weights if next(filter(name.startswith, layers), "") == layer]
         for name in names:
             zeros = torch.zeros_like(meta[name], device="cpu")
             set_weight(network, name, torch.nn.Parameter(zeros, requires_grad=False))
-        # A module's rule may overrule those of its children, so these go first.
-        holders = {name.rsplit(".", n)[0] for name in names for n in range(1, name.count(".") + 1)}
-        for holder in sorted(holders, key=lambda name: (-name.count("."), name)):
+        for holder in holders_of(names):
             if f"{holder}.".startswith(layer):
                 with torch.random.fork_rng(devices=[]):
                     torch.default_generator.manual_seed(named_generator(seed, holder).initial_seed())

@@ -60,7 +60,7 @@ def open_weights(architecture: Architecture, path: str) -> Weights:
 
     def read(group: Group, name: str) -> Tensor:
         weight = group.to_weights(lambda key: stored[key].read())[name]  # type: ignore[misc]
-        if architecture.new_tokens and name in (architecture.embedding, architecture.head):
+        if architecture.new_tokens and name in architecture.tables:
             return torch.cat([weight, weight.mean(dim=0).expand(architecture.new_tokens, -1)])
         return weight
 
@@ -93,7 +93,7 @@ def _refuse_unknown(architecture: Architecture, path: str, name: str) -> None:
 def _check_sizes(architecture: Architecture, path: str, group: Group, tensors: list[Stored]) -> None:
     name, (shape, dtype, _) = group.names[0], tensors[0]
     expected = list(architecture.shapes[name])
-    if name in (architecture.embedding, architecture.head):
+    if name in architecture.tables:
         expected[0] -= architecture.new_tokens
     fits = list(shape) == expected
     if group.converter:
@@ -109,9 +109,8 @@ def load_weights(model: PackedModel, source: str | Weights) -> None:
     weights, device = model.weights(), model.head.weight.device
     modules: list[Any] = list(model.modules())
     quantized = {module.matrix.name: module for module in modules if hasattr(module, "matrix")}
-    for name, read in (
-        open_weights(model.architecture, source) if isinstance(source, str) else source
-    ).items():
+    given = open_weights(model.architecture, source) if isinstance(source, str) else source
+    for name, read in given.items():
         if name in weights:
             fill(name, weights[name], read())
         elif name not in model.absent:  # QLoRA gave it no memory. Every rank holds it whole, in NF4.

@@ -111,8 +111,8 @@ def save_weights(
 
 def exported(name: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
     """`weight` in `dtype`, rounded without bias. Raises UserError unless it is finite."""
-    rounded = dithered(weight.detach(), dtype, name)
-    if not all(bound.isfinite() for bound in (*weight.aminmax(), *rounded.aminmax())):
+    rounded = dithered(weight := weight.detach(), dtype, name)
+    if not all(bound.isfinite() for each in {weight, rounded} for bound in each.aminmax()):
         cause = f"too large for {dtype}. Choose another dtype" if weight.isfinite().all() else "not finite"
         raise UserError(f"Nothing was exported: {name} is {cause}.")
     return rounded.cpu()

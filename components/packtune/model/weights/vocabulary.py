@@ -22,7 +22,7 @@ def grow_vocabulary(architecture: Architecture, size: int) -> Architecture:
     """`architecture`, with an embedding and a head of at least `size` rows."""
     if (added := size - architecture.vocab_size) <= 0:
         return architecture
-    tables = {architecture.embedding, architecture.head}
+    tables = architecture.tables
     others = [name for name, shape in architecture.shapes.items() if shape[:1] == (architecture.vocab_size,)]
     if set(others) != tables:
         raise UserError(

@@ -94,7 +94,7 @@ def _rank_tokens(setup: Setup) -> int:
     """About how many tokens pass through a rank in a step."""
     batch, data = setup.cfg.batch, setup.data
     step_tokens = batch.tokens or data.row_tokens.mean() * min(batch.size or 1, len(data))
-    return math.ceil(step_tokens / setup.world.lanes)
+    return math.ceil(step_tokens / setup.world.dp_size)
 
 
 def _choose(setup: Setup, steps_left: int) -> Plan:
@@ -125,7 +125,7 @@ def _choose(setup: Setup, steps_left: int) -> Plan:
     prefix = 0
     if shares_prefixes(cfg.batch, cost):
         first = next(iter(StepRows(data, cfg.batch)))
-        prefix = usual_prefix([sample for row in first.rows for sample in row.samples], world.lanes)
+        prefix = usual_prefix([sample for row in first.rows for sample in row.samples], world.dp_size)
     needs = longest, rank_tokens, checkpointing, prefix, cfg.batch.pack_tokens
     tokens, checkpointed = fit_packs(footprint, memory, *needs)
     batch = replace(cfg.batch, pack_tokens=tokens)
@@ -165,8 +165,8 @@ def _backends(setup: Setup, dtype: torch.dtype) -> list[str]:
 def _footprint(setup: Setup, compiled: bool) -> Footprint:
     cfg, world = setup.cfg, setup.world
     dtype = compute_dtype(cfg.train.precision, world.device)
-    on_gpu, flash = world.device.type == "cuda", _backends(setup, dtype) != [FALLBACK]
-    sharding = world.lanes, world.replicas, bool(cfg.parallel.reduce_once)
+    on_gpu, flash = world.device.type == "cuda", FALLBACK not in _backends(setup, dtype)
+    sharding = world.dp_size, world.replicas, bool(cfg.parallel.reduce_once)
     state = setup.lora, cfg.train.bf16_weights, cfg.optimizer.state == "8bit"
     extras = fused.usable(world.device), setup.teacher, setup.has_pairs
     footprint = Footprint(setup.architecture, dtype, on_gpu, flash, compiled, *sharding, *state, *extras)

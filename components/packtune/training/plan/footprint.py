@@ -34,9 +34,7 @@ class Footprint:
     keeps_probs: bool = False  # as a preference loss does, unless layers are checkpointed
     qat: bool = False
     stages: int = 1  # each of `ranks` ranks
-    piped_tokens: int = (
-        0  # a pipeline's in a step, whose embeddings and their gradients its first stage holds
-    )
+    piped_tokens: int = 0  # in a step. A pipeline's first stage holds their embeddings and those gradients.
 
     @property
     def layers(self) -> int:
@@ -137,7 +135,7 @@ class Footprint:
         tiled = sum(
             (each.heads + 2 * each.kv_heads) * each.head_size + each.heads * min(tokens, KEPT_KEYS) // 2
             for each in layer.attention
-            if not self.flash or each.sinks or each.head_size > 256
+            if not self.flash
         )
         if self.fused and layer.activations:  # Fused kernels keep little more than compiled ones.
             eager = (eager + 2 * size * layer.activations) / 3

@@ -51,14 +51,14 @@ def reduce_step(
     """
     gradients = gradients_of(optimizer)
     whole = [gradient for gradient in gradients if not hasattr(gradient, "device_mesh")]
-    if whole and world.lanes > 1:  # FSDP has left these alone.
+    if whole and world.dp_size > 1:  # FSDP has left these alone.
         flat = torch.cat([gradient.flatten() for gradient in whole])
-        torch.distributed.all_reduce(flat, group=world.lane_group)
+        torch.distributed.all_reduce(flat, group=world.dp_group)
         for gradient, part in zip(whole, flat.split_with_sizes([x.numel() for x in whole]), strict=True):
             gradient.copy_(part.view_as(gradient))
     by_copies: dict[int, list[Tensor]] = {}  # how many ranks hold each value
     for gradient in gradients:
-        copies = world.replicas if hasattr(gradient, "device_mesh") else world.lanes
+        copies = world.replicas if hasattr(gradient, "device_mesh") else world.dp_size
         by_copies.setdefault(copies, []).append(local_part(gradient))
     squares = sum(squared_norm(tensors) / copies for copies, tensors in by_copies.items())
     totals = [torch.stack([each[name] for each in sums]).sum() for name in sums[0]]

@@ -16,17 +16,17 @@ from packtune.training.ranks.world import World
 
 def shard(model: PackedModel, world: World) -> None:
     """Split each weight along dimension 0 over the ranks of a replica. Layers are gathered as they run."""
-    if world.lanes == 1:
+    if world.dp_size == 1:
         return
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 
-    shape = (world.stages, world.replicas, world.lanes // world.replicas)
+    shape = (world.stages, world.replicas, world.dp_size // world.replicas)
     mesh = init_device_mesh(world.device.type, shape, mesh_dim_names=("stage", "replica", "shard"))
     mesh = mesh["replica", "shard"]
     # NCCL connects a group at its first use, with memory that torch's cache may hold by then.
     splitting = list(form_groups().values()) if world.stages == 1 else []  # A pipeline splits no sample.
-    for group in (*mesh.get_all_groups(), *splitting, *filter(None, [world.lane_group])):
+    for group in (*mesh.get_all_groups(), *splitting, *filter(None, [world.dp_group])):
         dist.all_reduce(values := torch.zeros(group.size(), device=world.device), group=group)
         if group in splitting:
             dist.all_to_all_single(torch.empty_like(values), values, group=group)

@@ -30,18 +30,18 @@ class World:
     replicas: int = 1
     host_group: Any = None  # a gloo process group
     stages: int = 1
-    lane_group: Any = None  # the ranks of this rank's stage, which each take other packs
-    stage_group: Any = None  # the ranks of this rank's pipeline, which take the same packs
+    dp_group: Any = None  # the ranks of this rank's stage, which each take other packs
+    pp_group: Any = None  # the ranks of this rank's pipeline, which take the same packs
     cuts: list[Any] = field(default_factory=list)  # the student's and any teacher's share on this stage
 
     @property
-    def lanes(self) -> int:
-        """The pipelines. A stage's ranks are neighbours, since they have the most to exchange."""
+    def dp_size(self) -> int:
+        """The data-parallel ranks of a stage. They are neighbours, since they have the most to exchange."""
         return self.size // self.stages
 
     @property
     def stage(self) -> int:
-        return self.rank // self.lanes
+        return self.rank // self.dp_size
 
     @property
     def is_last_stage(self) -> bool:
@@ -111,8 +111,8 @@ def join_world(cfg: ParallelConfig | None = None) -> Iterator[World]:
             world = World(world.device, rank, size, cfg.replicas, stages=cfg.stages).with_own_group()
             if cfg.stages > 1:
                 grid = torch.arange(size).view(cfg.stages, -1)
-                lane, stage = (dist.new_subgroups_by_enumeration(x.tolist())[0] for x in (grid, grid.T))
-                world = replace(world, lane_group=lane, stage_group=stage)
+                dp, pp = (dist.new_subgroups_by_enumeration(x.tolist())[0] for x in (grid, grid.T))
+                world = replace(world, dp_group=dp, pp_group=pp)
             stack.enter_context(_failing_together(store))
         try:
             yield world

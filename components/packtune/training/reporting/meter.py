@@ -23,9 +23,8 @@ PEAK_TFLOPS |= {"GH200": 989, "L4": 121, "A10": 125, "RTX 3090": 71, "RTX 4090":
 
 
 def peak_tflops(device_name: str, dtype: torch.dtype) -> float | None:
-    known = (
-        peak for name, peak in PEAK_TFLOPS.items() if re.search(rf"\b{name}\b(?! (Laptop|D|Ti))", device_name)
-    )
+    exactly = r"\b{}\b(?! (Laptop|D|Ti))"
+    known = (peak for name, peak in PEAK_TFLOPS.items() if re.search(exactly.format(name), device_name))
     return next(known, None) if dtype == torch.bfloat16 else None
 
 

@@ -120,14 +120,14 @@ def _is_zeroed(shard: Path) -> bool:
 
 def parts_to_save(weights: Mapping[str, Tensor], states: Mapping[Tensor, Any], world: World) -> Parts:
     """Views of this rank's share of the weights and the optimizer's `states` for them."""
-    lane = world.rank % world.lanes
-    in_first_replica = lane < world.lanes // world.replicas
+    dp_rank = world.rank % world.dp_size
+    in_first_replica = dp_rank < world.dp_size // world.replicas
     parts = {}
     for name, weight in weights.items():
         state = {f"{OPTIMIZER}{name}.{field}": x for field, x in states.get(weight, {}).items()}
         for key, tensor in {name: weight, **state}.items():
             first, shard = local_shard(tensor)
-            saves_whole = world.is_main if key == "expert_picks" else lane == 0  # Every stage has that one.
+            saves_whole = world.is_main if key == "expert_picks" else dp_rank == 0  # Every stage has it.
             if shard.numel() and (in_first_replica if hasattr(tensor, "device_mesh") else saves_whole):
                 parts[key] = first, shard
         if name in parts and (master := master_of(weight)):
@@ -184,16 +184,20 @@ class SavedTensors:
 
     def read(self, key: str, first: int = 0, count: int | None = None) -> Tensor:
         """`count` indices of dimension 0 from `first` on, or all. A weight with a master comes in fp32."""
+        values = self.read_stored(key, first, count)
+        if REMAINDER + key not in self.shards:
+            return values
+        return master_from(key, values, self.read_stored(REMAINDER + key, first, count), first)
+
+    def read_stored(self, key: str, first: int = 0, count: int | None = None) -> Tensor:
+        """The same without any master. A bf16 weight is its master, rounded as an export would round it."""
         pieces, start = [], -first
         for shard in self.shards[key]:
             if shard.ndim == 0:
                 return shard
             pieces.append(shard[max(-start, 0) : None if count is None else max(count - start, 0)])
             start += len(shard)
-        values = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
-        if REMAINDER + key not in self.shards:
-            return values
-        return master_from(key, values, self.read(REMAINDER + key, first, count), first)
+        return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
 
 
 def load_saved_weights(checkpoint: Path, model: PackedModel) -> None:

@@ -122,12 +122,10 @@ class Export:
         qat = None if dtype else self.state.identity.get("train.qat")
         stored, trained, dtypes = self._parts(dtype, dequantized=not qat)
         save.save_weights(folder, self.architecture, stored, trained, dtypes, qat)
-        config = _exported_config(
-            self.architecture, dtypes[self.architecture.embedding], self._copy_base(folder)
-        )
-        config |= (
-            {"quantization_config": quantized.quantization_config(self.architecture, qat)} if qat else {}
-        )
+        stops = self._copy_base(folder)
+        config = _exported_config(self.architecture, dtypes[self.architecture.embedding], stops)
+        if qat:
+            config["quantization_config"] = quantized.quantization_config(self.architecture, qat)
         save.write_json(folder / "config.json", config)
 
     def weights(self) -> Weights:
@@ -150,17 +148,20 @@ class Export:
             trained = {name: base[name] for name in coded}
             trained |= peft.merged_weights(architecture, base, self._adapters(), self.adapter, in_nf4)
         else:
-            stored = save.read_layout(layout, architecture)
-            # Buffers are taken from the base model, since the run may have held them in fewer bits.
-            buffers = dict(architecture.network.named_buffers()) if layout.exists() else {}
-            trained = {name: partial(self.saved.read, name) for name in self.saved.weights - buffers.keys()}
+            stored, trained = save.read_layout(layout, architecture), {}
         own = save.export_dtypes(architecture, stored, str(identity.get("export.dtype")))
+        dtypes = save.export_dtypes(architecture, stored, dtype) if dtype else own
+        # Buffers are taken from the base model, since the run may have held them in fewer bits.
+        buffers = dict(architecture.network.named_buffers()) if layout.exists() else {}
+        for name in () if self.adapter else self.saved.weights - buffers.keys():
+            is_bf16 = own.get(name) == dtypes.get(name) == torch.bfloat16
+            trained[name] = partial(self.saved.read_stored if is_bf16 else self.saved.read, name)
 
         def values(name: str, read: Callable[[], torch.Tensor]) -> Any:
             return quantized.quantize(_exported(name, read, own[name]), str(kind)).dequantize()
 
         trained |= {name: partial(values, name, trained[name]) for name in coded if dequantized}
-        return stored, trained, save.export_dtypes(architecture, stored, dtype) if dtype else own
+        return stored, trained, dtypes
 
     def write_adapter(self, folder: Path) -> None:
         if not self.adapter:
@@ -219,4 +220,4 @@ def _exported_config(architecture: Architecture, dtype: torch.dtype, stops: list
 
 
 def _token_rows(architecture: Architecture, weights: Weights, tokens: list[int]) -> dict[str, torch.Tensor]:
-    return {name: weights[name]()[tokens] for name in {architecture.embedding, architecture.head}}
+    return {name: weights[name]()[tokens] for name in architecture.tables}

@@ -35,12 +35,7 @@ from packtune.training.setup import Setup, Stages, read_model, set_up
 from packtune.training.state import RunState, read_state, write_state
 
 HARMLESS = (".*", "*.log", "*.out", "*.err", "log.txt", "lost+found")  # A new run's folder may hold these.
-OUTPUTS = (
-    "model",
-    "adapter",
-    "best",
-    "checkpoints",
-)  # It may hold these too if they are empty, say as links.
+OUTPUTS = ("model", "adapter", "best", "checkpoints")  # It may hold these too if they are empty.
 
 
 @dataclass(frozen=True)

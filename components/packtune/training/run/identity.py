@@ -22,15 +22,8 @@ FREE_TO_CHANGE = re.compile(
     r"|train\.patience"
 )
 # A resume compares what these lead to instead, so that files may move.
-PATHS: tuple[str, ...] = (
-    "model.path",
-    "tokenizer.path",
-    "tokenizer.chat_template",
-    "data.train",
-    "data.eval",
-    "teacher.path",
-)
-PATHS += ("lora.adapter",)
+PATHS = {"model.path", "teacher.path", "tokenizer.path", "tokenizer.chat_template", "lora.adapter"}
+PATHS |= {"data.train", "data.eval"}
 MODEL_CONFIG, ADAPTER = "the model's config.json", "the adapter (lora.adapter)"
 DATA, EVAL_DATA = "the training data (data.train)", "the evaluation data (data.eval)"
 

@@ -21,16 +21,8 @@ from packtune.training.state import RunState, read_state, write_state
 
 RECORD = "run.json"  # marks the folder as a run's, and holds the state from which model/ was exported
 # The fields of a saved state that a resume takes from the new command.
-RENEWED: tuple[str, ...] = (
-    "identity",
-    "split_by_position",
-    "stop_ids",
-    "adapter",
-    "base_stamps",
-    "recipe_code",
-    "epoch_rows",
-)
-RENEWED += ("patience", "origin")
+RENEWED = ["identity", "split_by_position", "stop_ids", "adapter", "base_stamps", "recipe_code"]
+RENEWED += ["epoch_rows", "patience", "origin"]
 # The keys of an identity that decide what a checkpoint's tensors mean.
 INHERITED = re.compile(
     r"model\.|lora\.(?!dropout)|optimizer\.state|train\.bf16_weights|the (model|base|tokenizer|adapter)"
@@ -83,9 +75,8 @@ def resume_state(folder: Path, new: RunState, setup: Setup, recipe: str) -> RunS
         checkpoint.prune(checkpoint.list_checkpoints(folder, "best"))  # of a run that this one replaces
         if not setup.cfg.train.branch_from:
             return _compare(saved, new, setup.cfg)[0]
-        saved = _branch(
-            checkpoint.find_checkpoint(Path(setup.cfg.train.branch_from).expanduser()), folder, new, setup.cfg
-        )
+        parent = checkpoint.find_checkpoint(Path(setup.cfg.train.branch_from).expanduser())
+        saved = _branch(parent, folder, new, setup.cfg)
     new, changed = _compare(saved, replace(new, steps=new.steps + saved.schedule_start), setup.cfg)
     if new.steps < (planned := max(saved.steps, exported.steps)):
         changed += f"\n  train.steps or train.epochs: {planned} steps were planned, not just {new.steps}"
@@ -131,9 +122,8 @@ def _branch(parent: Path, folder: Path, new: RunState, cfg: Config) -> RunState:
         raise UserError(f"A branch of {parent} must keep these as they were:{changed}")
     if "dpo.beta" in new.identity.keys() - saved.identity.keys():
         raise UserError(f"DPO's reference is model.path. Export {parent}, and start from that model instead.")
-    if any(
-        saved.identity.get(key) != new.identity[key] for key in (identity.DATA, "batch.size", "batch.tokens")
-    ):
+    same_steps = identity.DATA, "batch.size", "batch.tokens"
+    if any(saved.identity.get(key) != new.identity[key] for key in same_steps):
         saved = replace(saved, epoch=0, row=0, schedule_start=saved.step)
     if (steps := new.steps + saved.schedule_start) <= saved.step:
         raise UserError(
