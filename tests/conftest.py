@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -17,6 +18,18 @@ CACHE = tempfile.TemporaryDirectory()
 os.environ.setdefault("HF_HOME", f"{os.environ.get('XDG_CACHE_HOME') or Path.home() / '.cache'}/huggingface")
 os.environ["XDG_CACHE_HOME"] = CACHE.name
 
+# Inductor would first build and load a test program for each instruction set of this CPU.
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
+
+# With so many libraries loaded, a full collection takes a second.
+gc.set_threshold(50_000)
+
+
+def pytest_runtest_setup():
+    gc.collect(1)
+    gc.freeze()
+
+
 # A shell's background job ignores Ctrl-C, and so would the processes that the tests send it to.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -25,7 +38,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 def no_tokens_cached(tmp_path_factory):
     """No test finds what another one cached, in the user's folder or beside the data of a shared fixture."""
     base = tmp_path_factory.getbasetemp()
-    shared = [folder for folder in base.iterdir() if not folder.name.startswith("test_")]
+    shared = [base / entry.name for entry in os.scandir(base) if not entry.name.startswith("test_")]
     for folder in (Path(CACHE.name, "packtune"), *shared):
         for cache in sorted(folder.rglob("index-cache"), reverse=True):  # One may lie inside another.
             shutil.rmtree(cache)

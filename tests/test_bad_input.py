@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from commands import PACKTUNE, refusal, run
+from training.jobs import forked
 
 from packtune.config import Config, ConfigWithLora
 from packtune.config.data import MockSource
@@ -126,9 +127,7 @@ def test_absurd_numbers(overrides):
 
 def test_steps_of_too_many_epochs_are_not_counted():
     settings = ["--config=pretrain_tiny", "train.epochs=1000000", "output_dir=out"]
-    assert (
-        "train.epochs is at most" in capped("run", "pretrain", *settings, megabytes=4000, seconds=90).stderr
-    )
+    assert "train.epochs is at most" in forked("-m", "packtune", "run", "pretrain", *settings).stderr
 
 
 BAD_PATHS = {
@@ -159,7 +158,7 @@ def test_paths_in_arguments(command, path):
 
 @pytest.mark.parametrize("command", ["export %s out", "generate %s --prompt a", "inspect a --plot %s"])
 def test_paths_in_the_arguments_of_tools(command):
-    result = capped(*(command % "~nosuchuser/x").split(), megabytes=4000, seconds=90)
+    result = forked("-m", "packtune", *(command % "~nosuchuser/x").split())
     assert "no such user" in refusal(result)
 
 

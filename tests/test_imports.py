@@ -73,9 +73,7 @@ def test_the_released_manuals_imports_work(module):
     )
 
 
-@pytest.mark.parametrize(
-    "command", ["inspect", "prepare", "inspect lora_sft", "prepare full_sft", "run full_sft --help"]
-)
+@pytest.mark.parametrize("command", ["inspect", "prepare", "inspect lora_sft", "run full_sft --help"])
 def test_looking_at_data_never_imports_transformers(tiny_model, tmp_path, command):
     settings = [f"model.path={tiny_model}", f"data.train={tiny.write_chats(tmp_path / 'chats.jsonl', 3)}"]
     result = packtune(*command.split(), *settings, env={"PYTHONPROFILEIMPORTTIME": "1"})

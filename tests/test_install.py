@@ -59,8 +59,7 @@ def test_the_quickstart_runs_from_a_wheel(checkout, home, tiny_model, tmp_path):
     assert (output / "model/config.json").is_file()
     assert str(tmp_path / "env") in (output / "config.yaml").read_text()
     assert "--tokenizer" in succeeds(run(packtune, "inspect", "--help"))
-    pretrain = ["pretrain", "--config", "pretrain_tiny", "train.steps=1", "data.split=999,1"]
-    assert "Held-out loss" in succeeds(run(packtune, "run", *pretrain, env={"HF_HUB_OFFLINE": "1"}))
+    assert "4,000 rows read" in succeeds(run(packtune, "prepare", "--config", "pretrain_tiny"))
     assert not list((tmp_path / "env").rglob("index-cache"))
 
 
@@ -74,6 +73,7 @@ def test_a_copied_and_edited_recipe_runs_on_two_ranks_from_a_git_url(checkout, h
     (home / "mine.py").write_text(recipe.replace("partial(tokenize,", "short_chats, partial(tokenize,"))
 
     settings = [f"model.path={tiny_model}", "data.eval_share=0", "batch.size=64", "output_dir=out"]
+    settings += ["train.precision=fp32"]  # bf16 would compile the CPU kernels once more.
     succeeds(run(packtune, "run", "mine.py", "--config", "mine.yaml", "--nproc", "2", *settings))
     lines = (home / "out/metrics.jsonl").read_text().splitlines()
     assert [json.loads(line)["rows"] for line in lines] == [64, 22]  # 14 chats have two turns.

@@ -7,7 +7,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from commands import PACKTUNE, packtune, refusal
+from commands import PACKTUNE, refusal
+from training.jobs import Job, forked
 
 # Importing torch takes seconds, so only the scenes that need a collective do.
 RECIPE = """
@@ -65,6 +66,10 @@ if __name__ == "__main__":
 COMMAND = ["run", "recipe.py", "--nproc", "2"]
 
 
+def packtune(*arguments):
+    return forked("-m", "packtune", *arguments)
+
+
 @pytest.fixture(autouse=True)
 def recipe(tmp_path, monkeypatch):
     (tmp_path / "recipe.py").write_text(RECIPE)
@@ -101,14 +106,15 @@ def test_a_killed_rank_is_named_and_the_one_that_waits_is_ended():
     ("scene", "cause"), [("joined-mistake", "Mend the data"), ("joined-killed", "SIGKILL")]
 )
 def test_a_rank_that_waits_in_a_collective_adds_nothing_to_the_cause(scene, cause):
-    assert cause in refusal(packtune(*COMMAND, f"scene={scene}", env={"CUDA_VISIBLE_DEVICES": ""}))
+    assert cause in refusal(packtune(*COMMAND, f"scene={scene}"))
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_reaches_each_rank_once_and_all_get_to_save(launcher, number):
-    os.killpg(launcher.pid, number)  # A terminal sends Ctrl-C to the whole group.
-    assert launcher.communicate() == ("", "")
-    assert launcher.returncode == 128 + number
+def test_a_signal_reaches_each_rank_once_and_all_get_to_save(tmp_path, number):
+    job = Job("packtune", *COMMAND, script="-m", cwd=tmp_path, before="os.setsid()")
+    job.wait_until(lambda: job.output == "ready\n" * 2)
+    os.killpg(job.ranks[0].pid, number)  # A terminal sends Ctrl-C to the whole group.
+    assert job.wait() == [128 + number] and job.output == "ready\n" * 2
     for rank in range(2):
         received, threads = Path(f"saved-{rank}").read_text().split()
         assert received == f"[{int(number)}]"

@@ -159,7 +159,7 @@ def test_a_step_waits_for_the_device_once(name, as_on_a_gpu):
     model = make_model(config, **options)
     fuse_layers(model)
     optimizer = as_on_a_gpu(model, OptimizerConfig(state=state), False)
-    packs = packs_of([3000, 40, 5000], share=scheduling_cost(model.architecture).shares)
+    packs = packs_of([3000, 40, 5000], share=scheduling_cost(model.architecture).can_share)
     for _ in range(2):  # The first makes the optimizer's state.
         with Waits() as waits:
             losses = [model(each) for each in packs]

@@ -1,18 +1,23 @@
 import re
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from commands import succeeds
 from hybrids import write_hybrid
 from tiny import write_chats, write_model, write_pairs, write_tokenizer
+from training.jobs import forked
 
 BENCH = Path(__file__).parents[2] / "tools" / "bench"
 
 
 def bench(script, *arguments):
-    command = [sys.executable, BENCH / script, *map(str, arguments)]
-    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    quick = "import timeit; timeit.repeat = lambda *_, **__: [1.0]"  # Nothing here reads a timing.
+    return succeeds(forked(BENCH / script, *arguments, before=quick))
+
+
+def in_bench(code):
+    return succeeds(forked("-c", code, before=f"sys.path.insert(0, {str(BENCH)!r})"))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -67,7 +72,7 @@ def test_the_races_after_fine_tuning_compare_the_same_training(tiny_model, tmp_p
 
 
 def test_the_scheduler_reaches_its_modelled_efficiency():
-    rows = [line.split("|")[-5:-1] for line in bench("scheduling.py").splitlines()[2:6]]
+    rows = [line.split("|")[-5:-1] for line in bench("scheduling.py", "--steps=20").splitlines()[2:6]]
     for (arrival, first_fit, whole, ours), least in zip(rows, (0.99, 0.99, 0.95, 0.95), strict=True):
         assert float(ours) >= least
         assert float(ours) >= float(whole) > max(float(arrival), float(first_fit))
@@ -87,7 +92,7 @@ def test_the_gpu_benchmark_rehearses_and_outlives_a_peer_that_fails(tmp_path):
 
 def test_the_gpu_benchmark_starts_with_tests_and_the_comparison_at_half_a_billion():
     script = "import gpu; print(gpu.FIRST_SECONDS, *gpu.make_queue([*gpu.CASES], ['a', 'b'], True, True)[:4])"
-    output = subprocess.check_output([sys.executable, "-c", script], cwd=BENCH, text=True)
+    output = in_bench(script)
     assert re.findall(r"\w[\w. -]*\w|\w", output) == [
         *("100", "first tests", "pytest", "0.5B-short", "packtune", "0.5B-short", "a", "experts", "packtune")
     ]
@@ -108,7 +113,6 @@ gpu.contest("0.5B-short", "trl --weights=float32", gpu.parse_arguments(), pathli
 """
 
 
-def test_on_gpus_a_peer_gets_one_and_bf16_whatever_the_cpu_has_but_keeps_its_own_flags(monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3")
-    output = subprocess.check_output([sys.executable, "-c", PEER_COMMAND], cwd=BENCH, text=True)
+def test_on_gpus_a_peer_gets_one_and_bf16_whatever_the_cpu_has_but_keeps_its_own_flags():
+    output = in_bench("import os; os.environ['CUDA_VISIBLE_DEVICES'] = '2,3'" + PEER_COMMAND)
     assert output.split() == ["2", "bf16", "float32"]

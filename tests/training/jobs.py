@@ -3,13 +3,14 @@
 import json
 import multiprocessing
 import os
-import runpy
 import socket
+import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+import forking
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -23,36 +24,27 @@ PATIENCE = 600  # seconds; only a hang takes this long
 TOTALS = ("step", "lr", "rows", "valid_tokens", "loss_tokens", "total_valid_tokens", "total_loss_tokens")
 
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(
-    [
-        "pytest",
-        "torch._dynamo",
-        "torch.distributed.checkpoint",
-        "torch.distributed.fsdp",
-        "packtune.commands.validate",
-        "packtune.training",
-        "transformers.models.llama.modeling_llama",
-    ]
-)
+FORKS.set_forkserver_preload(["preload"])
 
 
-def _rank(script, arguments, env, cwd, log, before):
+def _rank(script, arguments, env, cwd, logs, before):
     os.environ.update(env)
     os.chdir(cwd)
-    for stream in (1, 2):
+    for stream, log in enumerate(logs, 1):
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
     torch.set_num_threads(1)
     multiprocessing.set_start_method("fork", force=True)  # Otherwise a kill leaks tqdm's semaphore.
     sys.modules["matplotlib"] = None  # The plot would take longer than the run.
+    subprocess.Popen = forking.Popen
     sys.argv = [str(script), *arguments]
     exec(before, {"os": os, "sys": sys, "torch": torch, "rank": int(env.get("RANK", 0))})
-    runpy.run_path(str(script), run_name="__main__")
+    forking.run_as_python(sys.argv)
 
 
 class Job:
     """`script` on some `ranks`, with torchrun's environment. `before` is code that each rank runs first."""
 
-    def __init__(self, *arguments, ranks=1, script=RECIPE, cwd=ROOT, before=""):
+    def __init__(self, *arguments, ranks=1, script=RECIPE, cwd=ROOT, before="", stderr=None):
         self.log = tempfile.NamedTemporaryFile("r")  # noqa: SIM115
         envs = [{}]
         if ranks > 1:
@@ -68,7 +60,7 @@ class Job:
             FORKS.Process(
                 target=_rank,
                 args=(script, list(map(str, arguments)), {**env, "CUDA_VISIBLE_DEVICES": ""}),
-                kwargs={"cwd": cwd, "log": self.log.name, "before": before},
+                kwargs={"cwd": cwd, "logs": (self.log.name, stderr or self.log.name), "before": before},
                 daemon=True,
             )
             for env in envs
@@ -101,6 +93,13 @@ def succeed(*arguments, **options):
     job = Job(*arguments, **options)
     assert set(job.wait()) == {0} and "Going on without compiling" not in job.output, job.output
     return job.output
+
+
+def forked(*arguments, **options):
+    """As `subprocess.run` of `python ARGUMENTS`, for a command that would spend its time importing."""
+    with tempfile.NamedTemporaryFile("r") as errors:
+        job = Job(*arguments[1:], script=arguments[0], stderr=errors.name, **{"cwd": Path.cwd(), **options})
+        return subprocess.CompletedProcess(arguments, *job.wait(), job.output, errors.read())
 
 
 def refuse(*arguments, **options):

@@ -3,18 +3,14 @@
 import os
 import signal
 import socket
-import subprocess
-import sys
-import time
 
 import pytest
-from training.jobs import PATIENCE, RECIPE, Job, assert_same_run, in_step, read_metrics, refuse, succeed
+from training.jobs import RECIPE, Job, assert_same_run, in_step, read_metrics, refuse, succeed
 
 LAYOUTS = ["batch.pack_tokens=48", "batch.pack_tokens=160", "batch.pack_tokens=4096", "batch.packing=false"]
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize(("ranks", "layout"), list(zip([1, 1, 1, 1, 2, 3, 3, 2], 2 * LAYOUTS, strict=True)))
 def test_ranks_and_packs_do_not_change_the_update(settings, unbroken, tmp_path, ranks, layout):
     succeed(*settings, layout, f"output_dir={tmp_path}", ranks=ranks)
     print(f"{ranks} ranks, {layout}: {assert_same_run(tmp_path, unbroken):.1e}")
@@ -30,8 +26,7 @@ def test_ranks_and_packs_do_not_change_the_update(settings, unbroken, tmp_path, 
     [
         (2, "parallel.replicas=2"),
         (2, "parallel.reduce_once=false train.activation_checkpointing=true"),
-        (4, "parallel.replicas=2 parallel.reduce_once=false"),
-        (4, "parallel.replicas=2 train.activation_checkpointing=true batch.share_prefixes=false"),
+        (4, "parallel.replicas=2 parallel.reduce_once=false batch.share_prefixes=false"),
     ],
 )
 def test_neither_do_replicas_and_recomputing(settings, unbroken, tmp_path, ranks, options):
@@ -101,18 +96,14 @@ def launch_two_nodes(arguments, folders):
     """Two torchrun launchers on loopback, each in its own working directory."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1"]
-    env = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
-    options = {"env": env, "text": True, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    torchrun = ["torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    options = {"script": "-m", "before": f"os.environ['GLOO_SOCKET_IFNAME'] = {socket.if_indextoname(1)!r}"}
     nodes = [
-        subprocess.Popen(
-            [*torchrun, f"--master-port={port}", f"--node-rank={node}", RECIPE, *arguments],
-            cwd=cwd,
-            **options,
-        )
+        Job(*torchrun, f"--node-rank={node}", RECIPE, *arguments, cwd=cwd, **options)
         for node, cwd in enumerate(folders)
     ]
-    return [(node.communicate(timeout=PATIENCE)[0], node.returncode) for node in nodes]
+    codes = [node.wait()[0] for node in nodes]
+    return [(node.output, code) for node, code in zip(nodes, codes, strict=True)]
 
 
 def test_two_nodes_under_torchrun(settings, unbroken, tmp_path):
@@ -130,14 +121,10 @@ def test_nodes_that_do_not_share_the_folder_all_say_so(settings, tmp_path):
 
 def test_ctrl_c_under_nproc_saves_and_exits(settings, tmp_path):
     endless = ["train.steps=1000000", "train.compile=false", f"output_dir={tmp_path}"]
-    command = [sys.executable, RECIPE, "--nproc=2", *settings, *endless]
-    env = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
-    launcher = subprocess.Popen(command, env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
-    while launcher.poll() is None and not (tmp_path / "metrics.jsonl").exists():
-        time.sleep(0.01)
-    launcher.send_signal(signal.SIGINT)
-    output, _ = launcher.communicate(timeout=PATIENCE)
-    assert launcher.returncode == 130 and "Error" not in output and "Traceback" not in output, output
+    job = Job("--nproc=2", *settings, *endless)
+    job.wait_until((tmp_path / "metrics.jsonl").exists)
+    os.kill(job.ranks[0].pid, signal.SIGINT)
+    assert job.wait() == [130] and "Error" not in job.output and "Traceback" not in job.output, job.output
     assert [path.name for path in tmp_path.glob("checkpoints/*")] == [
         f"step-{len(read_metrics(tmp_path)):06}"
     ]

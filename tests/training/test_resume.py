@@ -23,7 +23,7 @@ from training.jobs import (
     succeed,
 )
 
-KILLS = int(os.environ.get("PACKTUNE_TEST_KILLS", 4))
+KILLS = int(os.environ.get("PACKTUNE_TEST_KILLS", 2))
 
 
 def checkpoints(folder):

@@ -4,6 +4,7 @@ Efficiency is modelled, not timed: useful work, over the ranks times the slowest
 exchanges of a split sample count as lost time.
 """
 
+import argparse
 import timeit
 from collections import Counter
 from collections.abc import Callable
@@ -77,6 +78,9 @@ def efficiency(
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=STEPS, help="to average over")
+    count = parser.parse_args().steps
     planners: dict[str, Callable[[list[int], int, int], Plan]] = {
         "Arrival order": arrival_order,
         "First-fit decreasing": first_fit_decreasing,
@@ -86,7 +90,7 @@ def main() -> None:
     print("| Mean, sigma, clip | Capacity | Ranks | Samples |", " | ".join(planners), "|")
     print("|---" * 8 + "|")
     for shape, capacity, ranks, samples in CASES:
-        steps = [draw(shape, samples, seed) for seed in range(STEPS)]
+        steps = [draw(shape, samples, seed) for seed in range(count)]
         figures = " | ".join(f"{efficiency(plan, steps, capacity, ranks):.3f}" for plan in planners.values())
         print("| {:,}, {}, {} to {:,}".format(*shape), f"| {capacity:,} | {ranks} | {samples} | {figures} |")
     for samples, ranks in ((4096, 64), (65536, 1024)):
