@@ -26,8 +26,14 @@ from packtune.training.run.checkpoint import shard_path, write_shard
 from packtune.training.run.export import export_checkpoint
 
 TINY = ROOT / "configs" / "tiny_llama"
-SETTINGS = "model.path=base data.train=train.jsonl batch.size=2 checkpoint.keep=1"
-FULL = f"run full_sft {SETTINGS} output_dir=full"
+SETTINGS = "model.path=base data.train=train.jsonl batch.size=2 checkpoint.keep=1 train.steps=1"
+FULL = f"run full_sft {SETTINGS}"
+OTHER_RUNS = {
+    "LoRA": "lora_sft",
+    "DPO from that adapter": "dpo data.train=pairs.jsonl lora.adapter=lora_sft/adapter",
+    "Distilling into adapters": "distill teacher.path=exported lora.rank=16",
+}
+LLAMA = "transformers.models.llama.modeling_llama"
 
 
 def write_model(folder: Path, layers: int, width: int) -> None:
@@ -42,23 +48,30 @@ def write_model(folder: Path, layers: int, width: int) -> None:
     save_file(weights, folder / "model.safetensors")
 
 
-def write_rows(file: str, count: int) -> None:
-    words = random.Random(file)
-    texts = (" ".join(words.choices(["the", "cat", "saw", "a", "red", "boat"], k=16)) for _ in range(count))
-    Path(file).write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+def write_rows(file: str, count: int, *columns: str) -> None:
+    words, vocabulary = random.Random(file), ["the", "cat", "saw", "a", "red", "boat"]
+    rows = ({name: " ".join(words.choices(vocabulary, k=16)) for name in columns} for _ in range(count))
+    Path(file).write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
-def packtune(command: str, until: str | None = None) -> float:
-    """Seconds from a command's start to its end, or to its last change to the file `until`."""
+def python(*arguments: str) -> float:
     started = time.time()
-    result = subprocess.run([sys.executable, "-m", "packtune", *command.split()], capture_output=True)
+    result = subprocess.run([sys.executable, *arguments], capture_output=True)
     if result.returncode:
         sys.exit(result.stderr.decode())
-    return (changed(until) if until else time.time()) - started
+    return time.time() - started
 
 
-def changed(path: str) -> float:
-    return Path(path).stat().st_ctime
+def packtune(command: str) -> float:
+    return python("-m", "packtune", *command.split())
+
+
+def until_step_ends(command: str, folder: str = "full") -> float:
+    """Seconds to the end of a run's one step. It writes config.yaml just before that step."""
+    started = time.time()
+    packtune(f"{command} output_dir={folder}")
+    step = json.loads(Path(folder, "metrics.jsonl").read_bytes().splitlines()[-1])
+    return Path(folder, "config.yaml").stat().st_mtime + float(step["step_time"]) - started
 
 
 def best_of_three(write: Callable[[Path], object]) -> float:
@@ -80,40 +93,37 @@ def plain_write(like: Path, file: Path) -> None:
 
 def timings(scale: int, layers: int, width: int) -> Iterator[tuple[str, float]]:
     write_model(Path("base"), scale * layers, width)
-    write_rows("train.jsonl", 100)
-    metrics, checkpoint = "full/metrics.jsonl", "full/checkpoints/step-000001"
-    yield "`--help`", packtune("--help")
-    yield "`ls`", packtune("ls")
-    yield "`cp`", packtune("cp full_sft .")
+    write_rows("train.jsonl", 100, "text")
+    write_rows("pairs.jsonl", 100, "prompt", "chosen", "rejected")
+    yield "Importing the model's class in transformers", python("-c", f"import {LLAMA}")
+    yield "`--help`, `ls`, `cp`: the slowest", max(map(packtune, ["--help", "ls", "cp full_sft ."]))
     yield "`validate`", packtune(f"validate full_sft {SETTINGS}")
-    yield "`run`, to the end of step 1", packtune(f"{FULL} train.steps=1", metrics)
-    yield "Saving a checkpoint, in that run", changed(checkpoint) - changed(metrics)
-    yield "Writing `model/`, in that run", changed("full/run.json") - changed(checkpoint)
-    shard, model = shard_path(Path(checkpoint), 0), Path("full/model/model.safetensors")
+    yield "`run`, to the end of step 1", until_step_ends(FULL)
+    checkpoint = Path("full/checkpoints/step-000001")
+    shard, model = shard_path(checkpoint, 0), Path("full/model/model.safetensors")
     parts = {name: (0, tensor) for name, tensor in load_file(shard).items()}
     yield "Saving, best of 3", best_of_three(partial(write_shard, parts=parts))
     yield "A plain write of its bytes", best_of_three(partial(plain_write, shard))
-    yield "Exporting, best of 3", best_of_three(partial(export_checkpoint, Path(checkpoint)))
+    yield "Exporting, best of 3", best_of_three(partial(export_checkpoint, checkpoint))
     yield "A plain write of its bytes", best_of_three(partial(plain_write, model))
     del parts
-    yield "Resuming, to the end of a step", packtune(f"{FULL} train.steps=2", metrics)
-    yield "The same on 2 ranks", packtune(f"{FULL} train.steps=3 --nproc 2", metrics)
-    yield "`run`, when finished already", packtune(f"{FULL} train.steps=3")
+    yield "Resuming, to the end of a step", until_step_ends(f"{FULL} train.steps=2")
+    yield "The same on 2 ranks", until_step_ends(f"{FULL} train.steps=3 --nproc 2")
+    yield "The same in 2 stages", until_step_ends(f"{FULL} train.steps=4 --nproc 2 parallel.stages=2")
+    yield "`run`, when finished already", packtune(f"{FULL} train.steps=4 output_dir=full")
+    again = "packtune.run('full_sft', config='full/config.yaml')"
+    yield "The same by `packtune.run`", python("-c", f"import packtune; {again}")
     yield "`export`", packtune("export full exported")
-    packtune(f"run lora_sft {SETTINGS} output_dir=lora train.steps=1")
-    yield "`export` of LoRA", packtune("export lora merged")
+    for name, words in OTHER_RUNS.items():
+        recipe, _, own = words.partition(" ")
+        yield f"{name}, to the end of step 1", until_step_ends(f"run {recipe} {SETTINGS} {own}", recipe)
+    yield "`export` of LoRA", packtune("export lora_sft merged")
     yield "`verify`", packtune(f"verify {SETTINGS}")
-    yield "`generate`, 8 tokens", packtune("generate exported --prompt the --max-tokens 8")
+    yield "`eval`, 100 rows", packtune("eval exported data.eval=train.jsonl")
+    yield "`generate`, 32 tokens", packtune("generate exported --prompt the --max-tokens 32")
 
-    write_model(Path("small"), layers, width)
-    write_rows("eval.jsonl", scale * 100)
-    packtune(f"{FULL} model.path=small output_dir=eval data.eval=eval.jsonl batch.size=32 train.steps=1")
-    log = Path("eval/metrics.jsonl")
-    line = json.loads(log.read_bytes())
-    seconds = changed(str(log)) - changed("eval/config.yaml") - line["step_time"]
-    yield f"Evaluating the small model on {scale * 100:,} rows", seconds
-
-    del line["eval_loss"]
+    log = Path("full/metrics.jsonl")
+    line = json.loads(log.read_bytes().splitlines()[0])
     lines = ({**line, "step": step + 1, "loss": random.random()} for step in range(scale * 10_000))
     log.write_text("".join(json.dumps(each) + "\n" for each in lines))
     yield f"The summary and plot of {scale * 10_000:,} steps", best_of_three(lambda _: summarize(log.parent))
