@@ -1,7 +1,7 @@
 """Turn a record into a row's content: a chat, a pair, a text or ready tokens."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -45,8 +45,7 @@ _UNTRAINED_LABEL = -100
 def to_content(record: dict[str, Any], source: Source, marks: Marks) -> Chat | Pair | Text | Sample:
     """What a record says. Raises UserError if it is bad, or if part of it would be lost."""
     mapped = {name: column for name, column in marks.mapping if column} if marks.mapping else {}
-    if "input" in record or "contents" in record:
-        record = _unwrapped(record, set(mapped.values()))
+    record = _to_known_columns(record, mapped.values())
     named = name_columns(tuple(record), marks.mapping)
     fields = find_fields(record, named)
     filled = [name for name, value in fields.items() if value or name == "completion" or not is_empty(value)]
@@ -90,7 +89,7 @@ def to_content(record: dict[str, Any], source: Source, marks: Marks) -> Chat | P
 
 def to_preference(record: dict[str, Any], source: Source, marks: Marks) -> Preference:
     """The two answers of a record, each after the prompt. Raises UserError as `to_content` does."""
-    record = _unwrapped(record, {column for _, column in marks.mapping})
+    record = _to_known_columns(record, {column for _, column in marks.mapping})
     named = name_columns(tuple(record), marks.mapping)
     fields, names = find_fields(record, named), dict(named)
     better = next(filter(names.__contains__, ("chosen", "completion", "messages")), None)
@@ -116,8 +115,11 @@ def _is_two_texts(value: Any) -> bool:
     return isinstance(value, list) and list(map(type, value)) == [str, str]
 
 
-def _unwrapped(record: dict[str, Any], mapped: set[str]) -> dict[str, Any]:
-    """Rename or leave out the columns that a platform uses in a sense of its own, unless they are mapped."""
+def _to_known_columns(record: dict[str, Any], mapped: Collection[str]) -> dict[str, Any]:
+    """Rewrite a nested or provider-specific row with the known columns. A new row shape is a case here.
+
+    `mapped` are the columns that the source's `columns` names. `record` itself must not be changed.
+    """
     given, contents = record.get("input"), record.get("contents")
     if "preferred_output" in record and isinstance(given, str) and re.match(r'\{\s*"messages"', given):
         given = parse_json(given, "the input")  # as it is in CSV
