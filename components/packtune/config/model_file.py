@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 from typing import Any
 
 from packtune.errors import UserError
@@ -19,9 +20,12 @@ LIMITS = {
 
 def read_json(path: str, name: str) -> dict[str, Any] | None:
     """The JSON file `name` of a model's folder or hub id, if it has one."""
-    file = model_folder(path, [name]) / name
+    return read_json_file(model_folder(path, [name]) / name)
+
+
+def read_json_file(file: Path) -> dict[str, Any] | None:
     try:
-        return dict(json.loads(file.read_bytes())) if file.exists() else None
+        return dict(json.loads(file.read_bytes())) if file.is_file() else None
     except (ValueError, TypeError, RecursionError) as error:
         raise UserError(f"{file} is not a JSON object: {error}. Mend it, or download it again.") from None
 

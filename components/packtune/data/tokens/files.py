@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import tokenizers
 
-from packtune.config.model_file import text_section
+from packtune.config.model_file import read_json_file, text_section
 from packtune.errors import UserError
 from packtune.hub import model_folder
 
@@ -107,15 +107,12 @@ def read_settings(folder: Path) -> dict[str, Any]:
     """tokenizer_config.json, completed from older files, with the model's `vocab_size` and `stop_ids`."""
 
     def read(name: str) -> dict[str, Any]:
-        try:
-            return dict(json.loads(read_text(folder / name))) if (folder / name).is_file() else {}
-        except (ValueError, TypeError, RecursionError) as error:
-            raise UserError(f"{folder / name} is not a JSON object ({error}). Mend or replace it.") from error
+        return read_json_file(folder / name) or {}
 
     settings, older = read("tokenizer_config.json"), read("special_tokens_map.json")
     model = read("config.json")
     generation = text_section(model) | model
-    with suppress(UserError):  # A new run has refused it already, and a resumed one has its own copy.
+    with suppress(UserError, OSError):  # A new run has refused a bad file, and a resumed one has a copy.
         generation = read("generation_config.json") or generation
     stops = generation.get("eos_token_id")
     settings.update(vocab_size=model.get("vocab_size"), stop_ids=stops if type(stops) is list else [stops])
