@@ -447,19 +447,19 @@ def test_stretches_of_a_long_chat_give_the_samples_of_the_whole(stock, monkeypat
         return [row.cause or answers(row) for row in rows]
 
     quick = results()
-    monkeypatch.setattr(splitting, "STRETCH", 99)
+    monkeypatch.setattr(splitting, "WINDOW", 99)
     assert quick == results()
 
 
 def test_a_long_document_has_the_same_tokens_in_passages(chatml, monkeypatch):
-    monkeypatch.setattr(encoder, "_REMEMBERED_CHARACTERS", 50)
+    monkeypatch.setattr(encoder, "_CACHED_CHARACTERS", 50)
     monkeypatch.setattr(encoder, "_PASSAGE", re.compile(encoder._PASSAGE.pattern.replace("100000", "7")))
     text = "the  cat é sees\n\n a bird, 12 " * 9
     assert run(chatml, Text(text)).samples[0].input_ids[:-1].tolist() == chatml.encode(text)
 
 
 def test_threads_agree_with_one_thread_while_the_memory_of_words_overflows(chatml, monkeypatch):
-    monkeypatch.setattr(encoder, "_REMEMBERED_CHARACTERS", 50)
+    monkeypatch.setattr(encoder, "_CACHED_CHARACTERS", 50)
     chunks = [
         [Row(Location("f", n), Pair(f"a {k} {n}", f"the {k * n} cat")) for n in range(30)] for k in range(30)
     ]

@@ -154,7 +154,7 @@ def pipeline(request):
     library.train_from_iterator(corpus, tokenizers.trainers.BpeTrainer(vocab_size=300, show_progress=False))
     library.add_special_tokens([AddedToken("<m>", normalized=False, **matching), "</s>"])
     encoder = Encoder(library, ["<m>", "</s>"], ["<m>", "</s>"])
-    assert encoder._words_stand_alone == by_word
+    assert encoder._can_encode_by_word == by_word
     return library, encoder
 
 

@@ -33,7 +33,7 @@ def tokenize(rows: list[Row], tokenizer: Tokenizer, train_on: TrainOn = "assista
         if isinstance(content, Preference):
             raise UserError(f"{row.location} is a preference row, which only tokenize_pairs takes.")
         if isinstance(content, Sample):
-            out[n] = _ready(row, content, tokenizer.id_limit)
+            out[n] = _pretokenized(row, content, tokenizer.id_limit)
         elif isinstance(tokenizer, NoTokenizer):
             fault = f"{row.location} is text, but {tokenizer.path} has no tokenizer"
             raise UserError(f"{fault}. Set tokenizer.path.")
@@ -50,7 +50,7 @@ def tokenize(rows: list[Row], tokenizer: Tokenizer, train_on: TrainOn = "assista
             except RunawayTemplateError as error:
                 raise UserError(f"{row.location}: {error}. Mend it or set tokenizer.chat_template.") from None
         else:
-            rendered[n] = _plain_samples, [_as_is(content, tokenizer, train_on)]
+            rendered[n] = _plain_samples, [_without_template(content, tokenizer, train_on)]
 
     texts = (t for _, answers in rendered.values() for a in answers for t in (a.prompt, a.prompt + a.text))
     ids = iter(tokenizer.encoder.encode(texts) if rendered else ())
@@ -74,9 +74,9 @@ def tokenize_pairs(rows: list[Row], tokenizer: Tokenizer, train_on: TrainOn = "a
 
 
 def _sides(row: Row, tokenizer: Tokenizer) -> Preference:
-    rivals = cast(Preference, row.content)
-    templated = tokenizer.templates and getattr(rivals.chosen, "use_template", True)
-    return tokenizer.splitter.thinking_alike(rivals) if templated else rivals
+    pair = cast(Preference, row.content)
+    templated = tokenizer.templates and getattr(pair.chosen, "use_template", True)
+    return tokenizer.splitter.with_same_thinking(pair) if templated else pair
 
 
 def _weighted(row: Row) -> Row:
@@ -84,45 +84,45 @@ def _weighted(row: Row) -> Row:
     return replace(row, samples=tuple(Sample(ids, trained * scale) for ids, trained in row.samples))
 
 
-def _ready(row: Row, sample: Sample, id_limit: int | None) -> Row:
+def _pretokenized(row: Row, sample: Sample, id_limit: int | None) -> Row:
     if id_limit and (largest := sample.input_ids.max(initial=0)) >= id_limit:
         return row.drop(INVALID, f"token id {largest} is beyond the model's {id_limit}: use its tokenizer")
     return replace(row, samples=(sample,))
 
 
 def _chat_samples(answers: list[Answer], ids: Iterator[bytes], tokenizer: Tokenizer) -> Iterator[Sample]:
-    """Answers share a sample for as long as each prompt starts with the very tokens said so far."""
-    # The sample so far, and its text as the tokenizer would give it in one piece. Mostly one object.
-    said = history = bytearray()
+    """Answers share a sample for as long as each prompt starts with exactly the tokens so far."""
+    # `sequence` is the sample so far. `history` is its text tokenized in one piece, usually the same object.
+    sequence = history = bytearray()
     trained = bytearray()  # one byte for each token
     weights: list[tuple[slice, float]] = []  # of its answers that have one
     for answer in answers:
         prompt, whole = next(ids), next(ids)
-        if answer.resumes and said is history:  # in place, so that a long chat takes linear time
-            said += prompt[ID_BYTES:]
+        if answer.resumes and sequence is history:  # in place, so that a long chat takes linear time
+            sequence += prompt[ID_BYTES:]
         else:
             full = (history[:-ID_BYTES] if answer.resumes else bytearray()) + prompt
-            if not full.startswith(said):
-                yield _sample(said, trained, weights)
+            if not full.startswith(sequence):
+                yield _sample(sequence, trained, weights)
                 weights = []
-                shared = commonprefix([bytes(said), bytes(full)]) if answer.prompt_trained else b""  # noqa: RUF071
+                shared = commonprefix([bytes(sequence), bytes(full)]) if answer.prompt_trained else b""  # noqa: RUF071
                 trained = bytearray(len(shared) // ID_BYTES)  # the last sample has trained these
-            said = full
-        start = len(said) - len(prompt)
-        _extend(trained, len(said), answer.prompt_trained)
+            sequence = full
+        start = len(sequence) - len(prompt)
+        _extend(trained, len(sequence), answer.prompt_trained)
         if whole.startswith(prompt):
-            said += whole[len(prompt) :]
-            history = said
+            sequence += whole[len(prompt) :]
+            history = sequence
         else:  # a token would straddle the two, so the prompt keeps the tokens that it has at inference
-            history = said[:start] + whole
-            said += tokenizer.encoder.encode_continuation(answer.text)
+            history = sequence[:start] + whole
+            sequence += tokenizer.encoder.encode_continuation(answer.text)
         if answer.weight != 1:
-            weights.append((slice(len(trained), len(said) // ID_BYTES), answer.weight))
-        _extend(trained, len(said), answer.trained)
-        for token in _masked_tokens(answer, tokenizer.encoder, said is history) if answer.masked else ():
+            weights.append((slice(len(trained), len(sequence) // ID_BYTES), answer.weight))
+        _extend(trained, len(sequence), answer.trained)
+        for token in _masked_tokens(answer, tokenizer.encoder, sequence is history) if answer.masked else ():
             trained[start // ID_BYTES + token] = False
     if answers:
-        yield _sample(said, trained, weights)
+        yield _sample(sequence, trained, weights)
 
 
 def _masked_tokens(answer: Answer, encoder: Encoder, in_one_piece: bool) -> NDArray[np.intp]:
@@ -139,14 +139,14 @@ def _masked_tokens(answer: Answer, encoder: Encoder, in_one_piece: bool) -> NDAr
     return np.flatnonzero(before[offsets[:, 1]] > before[offsets[:, 0]])
 
 
-def _as_is(content: Pair | Text, tokenizer: Tokenizer, train_on: TrainOn) -> Answer:
+def _without_template(content: Pair | Text, tokenizer: Tokenizer, train_on: TrainOn) -> Answer:
     """A row that goes through no template, less any BOS and EOS typed at its ends."""
     if isinstance(content, Text):
         prompt, text = "", content.text
     else:
         prompt, text = (f"{content.system}\n\n" if content.system else "") + content.prompt, content.answer
     encoder, eos = tokenizer.encoder, tokenizer.special["eos_token"]
-    if tokenizer.openers.match(prompt or text):  # rendered beforehand, so it means its markers
+    if tokenizer.openers.match(prompt or text):  # already rendered, so its markers stay special tokens
         start = re.compile(f"^(?:{re.escape(tokenizer.decode(tokenizer.start_ids))})+")
         prompt, text = (start.sub("", prompt), text) if prompt else ("", start.sub("", text))
         prompt, text = keep_breaks(prompt), keep_breaks(strip_stops(text, [eos]))
@@ -164,10 +164,10 @@ def _plain_samples(answers: list[Answer], ids: Iterator[bytes], tokenizer: Token
         ends = tokenizer.encoder.offsets(answer.prompt + answer.text)[:, 1]
         context = ID_BYTES * int(np.count_nonzero(ends <= len(answer.prompt)))
     start, end = array("i", tokenizer.start_ids).tobytes(), array("i", [tokenizer.eos_id]).tobytes()
-    said, trained = bytearray().join([start, whole, end]), bytearray()
+    sequence, trained = bytearray().join([start, whole, end]), bytearray()
     _extend(trained, len(start) + context, answer.prompt_trained)
-    _extend(trained, len(said), answer.trained)
-    yield _sample(said, trained)
+    _extend(trained, len(sequence), answer.trained)
+    yield _sample(sequence, trained)
 
 
 def _extend(trained: bytearray, id_bytes: int, value: bool) -> None:

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Sequence
 
-from packtune.data.chat import thoughts
+from packtune.data.chat import reasoning
 from packtune.data.chat.messages import Answer, strip_stops
 from packtune.data.chat.template import THINK, ChatTemplate, TemplateError
-from packtune.data.chat.traits import TemplateTraits, supplied_text
+from packtune.data.chat.traits import TemplateTraits, generation_prefill
 from packtune.data.rows import Chat, Pair
 from packtune.data.tokens.encoder import any_of, keep_breaks
 
@@ -29,9 +29,9 @@ class RenderedPrompts:
             openers.update(_WORD.findall(start.removeprefix(bos))[:1])
         self._opens = re.compile(r"\s*" + any_of(openers - {""}).pattern)
         opener = r"\s*".join(map(re.escape, _WORD.findall(traits.answer_opener))) or "(?!)"
-        supplied = re.escape(supplied_text(template).strip())
+        prefill = re.escape(generation_prefill(template).strip())
         self._asks = re.compile(opener)
-        self._ends = re.compile(rf"{opener}\s*(?:{supplied})?(?:\s|</?think>)*\Z")
+        self._ends = re.compile(rf"{opener}\s*(?:{prefill})?(?:\s|</?think>)*\Z")
 
     def answer(self, pair: Pair, prompt_trained: bool) -> Answer | None:
         """The pair as it stands if its prompt is rendered, and None if that is plain text."""
@@ -48,7 +48,7 @@ class RenderedPrompts:
         while self._bos and prompt.startswith(self._bos):
             prompt = prompt.removeprefix(self._bos)
         if prompt.rstrip().endswith(THINK):
-            text = thoughts.after_prompt(prompt, text, {"content": text})
+            text = reasoning.after_prompt(prompt, text, {"content": text})
         prompt, text = keep_breaks(self._bos + prompt), keep_breaks(text + self._ending)
         return Answer(prompt, text, trained=trained, prompt_trained=prompt_trained)
 

@@ -50,7 +50,7 @@ class ChatTemplate:
             raise TemplateError("the chat template nests too deeply") from error
 
     def with_options(self, options: Options) -> Self:
-        """This template, with `options` laid over its own."""
+        """This template, with `options` overriding its own."""
         if taken := options.keys() & {"messages", "tools", "add_generation_prompt", "continue_final_message"}:
             raise TemplateError(f"chat_template_kwargs cannot set {min(taken)}")
         template = copy(self)
@@ -76,7 +76,7 @@ class ChatTemplate:
 
 def _with_no_think(messages: list[Message]) -> list[Message]:
     if any("/think" in message["content"] for message in messages if message["role"] in ("system", "user")):
-        return messages  # the chat's own word wins
+        return messages  # a /think in the chat overrides the option
     return [{**m, "content": NO_THINK + m["content"]} if m["role"] == "user" else m for m in messages]
 
 

@@ -1,4 +1,4 @@
-"""Learn how a template writes chats, by rendering made-up ones."""
+"""Learn how a template writes chats, by rendering dummy ones."""
 
 import json
 import re
@@ -45,13 +45,13 @@ class TemplateTraits(NamedTuple):
     answer_ending: str  # what follows an answer, up to and including the stop token
 
 
-def made_up_tool(name: str) -> dict[str, Any]:
+def dummy_tool(name: str) -> dict[str, Any]:
     parameters = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
     function = {"name": name, "description": "A tool.", "parameters": parameters}
     return {"type": "function", "function": function}
 
 
-def made_up_call(name: str, arguments: Any) -> dict[str, Any]:
+def dummy_call(name: str, arguments: Any) -> dict[str, Any]:
     return {"type": "function", "id": "call00000", "function": {"name": name, "arguments": arguments}}
 
 
@@ -63,32 +63,32 @@ def learn_traits(template: ChatTemplate, added_tokens: Collection[str], eos: str
     if "QUESTION" not in prompt or "ANSWER" not in whole:
         raise TemplateError("the chat template leaves out the text of messages")
 
-    ending, onward = whole.rpartition("ANSWER")[2], later.rpartition("ANSWER")[2]
+    ending, following = whole.rpartition("ANSWER")[2], later.rpartition("ANSWER")[2]
     closers = token.findall(ending)
-    if not onward.startswith(ending.rstrip()):  # the rest closes the whole chat, as Phi's EOS does
+    if not following.startswith(ending.rstrip()):  # the rest closes the whole chat, as Phi's EOS does
         closers = closers[:1]
     if closers:
         stop = eos if eos in closers else closers[-1]
-    elif not ending.strip() and (opener := token.match(onward.lstrip())):
+    elif not ending.strip() and (opener := token.match(following.lstrip())):
         stop = opener[0]
     else:
         raise TemplateError(
             f"the chat template ends an answer with {ending!r}, which holds none of the tokenizer's special "
             "tokens, so the model could not learn to stop (is the template another model's?)"
         )
-    supplied_text(template)  # raises if an answer cannot follow its prompt
+    generation_prefill(template)  # raises if an answer cannot follow its prompt
 
     calls = _learn_calls(template, token, stop, closes_turns=bool(closers))
     switches = {name: values for name, values in THINKING_SWITCHES.items() if _follows_switch(template, name)}
-    doubled, instructed = False, ""
+    doubled, with_system = False, ""
     with suppress(TemplateError):
         thinker = template.with_options({name: switches[name][0] for name in list(switches)[:1]})
         thought = _probe(thinker, ASK, {**ANSWER, "content": f"{THINK}THOUGHT{END_THINK}ANSWER"})
         doubled = thought.rpartition("QUESTION")[2].count(END_THINK) > 1
     with suppress(TemplateError):
-        instructed = _probe(template, {"role": "system", "content": "RULES"}, ASK)
+        with_system = _probe(template, {"role": "system", "content": "RULES"}, ASK)
     asked, answered = prompt.rpartition("QUESTION")[2], later.partition("QUESTION")[2]
-    markers = {*token.findall(whole + later + instructed), stop, calls.stop} - {THINK, END_THINK}
+    markers = {*token.findall(whole + later + with_system), stop, calls.stop} - {THINK, END_THINK}
     return TemplateTraits(
         answer_stop=stop,
         stop_opens_next_turn=not closers,
@@ -96,14 +96,14 @@ def learn_traits(template: ChatTemplate, added_tokens: Collection[str], eos: str
         switches=switches,
         reasoning_in_field=doubled,
         markers=frozenset(markers),
-        chat_starts=[prompt.partition("QUESTION")[0], instructed.partition("RULES")[0]],
+        chat_starts=[prompt.partition("QUESTION")[0], with_system.partition("RULES")[0]],
         answer_opener=_shared_start(asked, answered).partition(THINK)[0],
         answer_ending=ending.partition(stop)[0] + stop,
     )
 
 
 @lru_cache(256)
-def supplied_text(template: ChatTemplate) -> str:
+def generation_prefill(template: ChatTemplate) -> str:
     """The end of the generation prompt that a finished turn lacks, such as an opening think tag."""
     prompt, whole = (_probe(template, *chat).rpartition("QUESTION")[2] for chat in ([ASK], [ASK, ANSWER]))
     if whole.startswith(prompt.rstrip()):
@@ -139,12 +139,12 @@ def _follows_switch(template: ChatTemplate, name: str) -> bool:
 
 def _learn_calls(template: ChatTemplate, token: re.Pattern[str], stop: str, closes_turns: bool) -> CallTraits:
     def holds_call(text: str) -> bool:
-        remark, found, _ = text.rpartition("VALUE")
-        return bool(found) and stop not in remark.partition("ANSWER")[2]
+        before, found, _ = text.rpartition("VALUE")
+        return bool(found) and stop not in before.partition("ANSWER")[2]
 
-    tools, arguments = [made_up_tool("tool")], {"key": "VALUE"}
+    tools, arguments = [dummy_tool("tool")], {"key": "VALUE"}
     for form in (arguments, json.dumps(arguments)):
-        call: Message = {"role": "assistant", "content": "", "tool_calls": [made_up_call("tool", form)]}
+        call: Message = {"role": "assistant", "content": "", "tool_calls": [dummy_call("tool", form)]}
         needs_reply, replied = False, ""
         with suppress(TemplateError):
             replied = template.render([ASK, call, REPLY], tools, prompt=True)
@@ -154,10 +154,10 @@ def _learn_calls(template: ChatTemplate, token: re.Pattern[str], stop: str, clos
             whole = replied if needs_reply else template.render([ASK, call], tools)
             if "VALUE" not in whole or repr(arguments) in whole:
                 continue
-            ending, onward = whole.rpartition("VALUE")[2], replied.rpartition("VALUE")[2]
-            closers = token.findall(ending) if closes_turns else token.findall(onward[len(ending) :])[:1]
+            ending, following = whole.rpartition("VALUE")[2], replied.rpartition("VALUE")[2]
+            closers = token.findall(ending) if closes_turns else token.findall(following[len(ending) :])[:1]
             own = token.findall(whole.rpartition("QUESTION")[2].partition(stop)[0])
-            framing = frozenset(token.findall(onward)).difference(own, (THINK, END_THINK))
+            framing = frozenset(token.findall(following)).difference(own, (THINK, END_THINK))
             call_stop = stop if stop in closers or not closers else closers[-1]
             return CallTraits(call_stop, isinstance(form, str), needs_reply, framing)
     return CallTraits(stop)

@@ -23,8 +23,8 @@ BREAK = "80417296350918274653"
 _REST_OF_WORD = "[^ ]*+(?:(?<![!-~]) [^ ]*+)*+"
 _WORD = re.compile(f"(?s).{_REST_OF_WORD}")
 _PASSAGE = re.compile(f"(?s).{{1,100000}}{_REST_OF_WORD}")
-_WORDS_TO_TRY = "It's  a\ttest, \n 12345 + 6.7 \n\n(été) 'll 中文 x\u0301 \u0301y;\r\n  A_b ... \u00a0z  "
-_REMEMBERED_CHARACTERS = 2_000_000
+_PROBE_TEXT = "It's  a\ttest, \n 12345 + 6.7 \n\n(été) 'll 中文 x\u0301 \u0301y;\r\n  A_b ... \u00a0z  "
+_CACHED_CHARACTERS = 2_000_000
 # The library takes up to 500 bytes for each character that it is given, so it gets this many at a time.
 _WINDOW, _OVERLAP = 100_000, 2_000
 
@@ -35,12 +35,12 @@ def any_of(texts: Iterable[str]) -> re.Pattern[str]:
 
 
 def keep_breaks(text: str) -> str:
-    """Break each BREAK that `text` really holds, so that the normalizer leaves it standing."""
+    """Break each BREAK that `text` really holds, so that the normalizer does not remove it."""
     return text.replace(BREAK, BREAK[0] + BREAK + BREAK[1:])
 
 
 class Encoder:
-    """Safe to call from several threads. `markers` can be quoted; `written` are those of every turn."""
+    """Safe to call from several threads. `quote` escapes `markers`. The template writes `written`."""
 
     def __init__(self, tokenizer: tokenizers.Tokenizer, markers: Collection[str], written: Collection[str]):
         self._added = [token for _, token in sorted(tokenizer.get_added_tokens_decoder().items())]
@@ -74,9 +74,9 @@ class Encoder:
         """The ids of each text, with no BOS or EOS added."""
         distinct: dict[str, str] = {}  # so that a turn which many prompts repeat is held once
         split = [[distinct.setdefault(piece, piece) for piece in self._pieces(text)] for text in texts]
-        if not self._words_stand_alone:
+        if not self._can_encode_by_word:
             encoded = [_encode(self._tokenizer, piece) for piece in distinct]
-        elif max(map(len, distinct), default=0) < _REMEMBERED_CHARACTERS:
+        elif max(map(len, distinct), default=0) < _CACHED_CHARACTERS:
             encoded = self._by_word(distinct)
         else:  # As one list of words, a long document would take ten times its size.
             encoded = [b"".join(self._by_word([p])[0] for p in _PASSAGE.findall(piece)) for piece in distinct]
@@ -100,7 +100,7 @@ class Encoder:
         return [parts[0], *map(str.__add__, parts[1::2], parts[2::2])]
 
     def _by_word(self, pieces: Iterable[str]) -> list[bytes]:
-        if self._characters > _REMEMBERED_CHARACTERS:
+        if self._characters > _CACHED_CHARACTERS:
             self._words, self._characters = {}, 0  # not cleared: another thread may be reading it
         known, split = self._words, [_WORD.findall(piece) for piece in pieces]
         new = set(chain.from_iterable(split)).difference(known)
@@ -116,7 +116,7 @@ class Encoder:
         return [b"".join(map(known.__getitem__, words)) for words in split]
 
     @cached_property
-    def _words_stand_alone(self) -> bool:
+    def _can_encode_by_word(self) -> bool:
         """Whether no token spans two words, and a word gets the same tokens alone as in a text."""
         model = self._tokenizer.model
         # An unknown character must not pass for the token that separates words.
@@ -125,7 +125,7 @@ class Encoder:
         vocabulary = "\n".join(self._tokenizer.get_vocab())
         if re.search("[!-~][ ▁Ġ]", vocabulary) or any(t.rstrip or t.single_word for t in self._added):
             return False
-        text = _WORDS_TO_TRY + "".join(f"a {cut} b{cut}c" for cut in self.cuts)
+        text = _PROBE_TEXT + "".join(f"a {cut} b{cut}c" for cut in self.cuts)
         return b"".join(self._by_word(self._pieces(text))) == _encode(self._tokenizer, text)
 
     @cached_property
@@ -168,7 +168,7 @@ def _encode(tokenizer: tokenizers.Tokenizer, text: str) -> bytes:
 
 
 def _in_windows(tokenizer: tokenizers.Tokenizer, text: str) -> Iterator[list[int]]:
-    """The ids of a long text, from overlapping windows. Its words need not stand alone, nor exist.
+    """The ids of a long text, from overlapping windows. It works for any tokenizer, and without spaces.
 
     A cut changes only the tokens near it. So two windows are joined at a seam in their overlap where they
     give the same tokens at the same place. Where they do not, the first window is made longer.

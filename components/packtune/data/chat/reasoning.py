@@ -19,7 +19,10 @@ def with_mentions_hidden(answer: Message) -> Message:
 
 
 def _hide_mentions(content: str, in_field: bool = False) -> str:
-    """With the reasoning `in_field`, no tag ends it unless the text opens a block."""
+    """Replace every `</think>` but the one that ends the reasoning with a placeholder.
+
+    If the reasoning is in its own field, all are replaced, unless the text starts with `<think>`.
+    """
     if END_THINK not in content:
         return content
     opened, parts = content.lstrip().startswith(THINK), content.split(END_THINK)
