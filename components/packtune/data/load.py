@@ -98,7 +98,7 @@ def open_ledgers(
 
 
 def _hold_out(ledger: Ledger, cfg: DataConfig, by_position: bool) -> None:
-    """Divide each source by position. If that puts equal rows on both sides, divide again."""
+    """Split each source by row number. If that puts duplicates on both sides, split again by content."""
     sizes, weighted = [len(account.rows) for account in ledger.accounts], bool(ledger.weights)
     counts = held_out.count_held_out(sizes, cfg.eval_share, weighted)
     for account, size, count in zip(ledger.accounts, sizes, counts, strict=True):

@@ -15,7 +15,7 @@ _KINDS = {"jsonl": "json", "json": "json", "ndjson": "json", "parquet": "parquet
 _KINDS |= {"csv": "csv", "tsv": "csv", "txt": "text", "md": "text"}
 READABLE = f"packtune reads .{', .'.join(_KINDS)}, the text formats also as .gz or .zst"
 READABLE += ", and Megatron's .bin with its .idx"
-# Data that cannot be read is an error in a folder too, lest it be left out unseen.
+# Data that cannot be read is an error in a folder too, so that it is not skipped silently.
 _OTHER_DATA = re.compile(r".*\.(feather|xlsx?|ods|zip|tar|tgz|gz|zstd?|bz2|xz|lz4|7z)", re.I)
 MEGATRON = (".bin", ".idx")
 _NOT_DATA = re.compile(

@@ -13,7 +13,7 @@ from packtune.data.rows import Chat, Message, Pair, Preference, Sample, Text
 from packtune.data.shapes.columns import find_fields, name_columns, shape_of, shape_of_columns, unknown_shape
 from packtune.data.shapes.marks import Marks, as_flag
 from packtune.data.shapes.messages import ANSWER_ROLES, is_messages, join_turns, read_messages
-from packtune.data.shapes.pairs import implied_prompt, prompt_text, read_pair, read_rivals
+from packtune.data.shapes.pairs import implied_prompt, prompt_text, read_pair, read_preference
 from packtune.data.shapes.parts import plain_text, read_tools
 from packtune.data.shapes.values import as_list, as_object, as_text, is_empty, parse_json
 from packtune.errors import UserError
@@ -22,7 +22,7 @@ Fields = dict[str, Any]  # a record's values, by packtune's names
 ListMarks = dict[str, list[bool]]  # by column: whether to train each turn, or each ready token
 
 _PAIR_FIELDS = ("prompt", "input", "context", "completion", "reasoning", "history")
-_NO_PLACE_FOR = {
+_UNUSED_FIELDS = {
     "messages": (*_PAIR_FIELDS, "text"),
     "pair": ("text",),
     "text": (*_PAIR_FIELDS, "system", "tools"),
@@ -43,18 +43,18 @@ _UNTRAINED_LABEL = -100
 
 
 def to_content(record: dict[str, Any], source: Source, marks: Marks) -> Chat | Pair | Text | Sample:
-    """What a record says. Raises UserError if it is bad, or if part of it would be lost."""
+    """A record's content. Raises UserError if it is bad, or if part of it would be lost."""
     mapped = {name: column for name, column in marks.mapping if column} if marks.mapping else {}
     record = _to_known_columns(record, mapped.values())
     named = name_columns(tuple(record), marks.mapping)
     fields = find_fields(record, named)
     filled = [name for name, value in fields.items() if value or name == "completion" or not is_empty(value)]
-    settled = mapped and (shape_of(mapped) or ("pair" if mapped.keys() & {"prompt", "completion"} else None))
+    forced = mapped and (shape_of(mapped) or ("pair" if mapped.keys() & {"prompt", "completion"} else None))
     if "chosen" in fields or "rejected" in fields:
         _check_preference(fields, dict(named), mapped, marks)
     list_marks = marks.of_row(record)
     # Files that mix shapes leave the other shapes' columns empty, so what is filled in decides first.
-    shape = settled or shape_of(filled) or shape_of(fields) or shape_of(dict(named))
+    shape = forced or shape_of(filled) or shape_of(fields) or shape_of(dict(named))
     if not shape:
         for key, value in record.items():
             first = value[0] if isinstance(value, list) and value else None
@@ -72,13 +72,13 @@ def to_content(record: dict[str, Any], source: Source, marks: Marks) -> Chat | P
         content: Chat | Pair | Text = Text(as_text(fields.get("text"), "the text"))
     else:
         content = _chat_or_pair(fields, shape, source, marks, list_marks)
-    if settled:
+    if forced:
         return content
-    is_open = isinstance(content, Chat) and content.messages[-1]["role"] == "user"
-    if is_open and (answers := [key for key in record if _CANDIDATE.fullmatch(key) and record[key]]):
+    ends_with_user = isinstance(content, Chat) and content.messages[-1]["role"] == "user"
+    if ends_with_user and (answers := [key for key in record if _CANDIDATE.fullmatch(key) and record[key]]):
         raise UserError(_PREFERENCE % " or ".join(answers))
     for name in filled:
-        if name in _NO_PLACE_FOR[shape] and not _adds_nothing(name, fields[name], content):
+        if name in _UNUSED_FIELDS[shape] and not _is_redundant(name, fields[name], content):
             raise UserError(
                 f"the columns {list(record)} fit more than one shape, and the {name} would be left out; "
                 "name those to use in the source, as in `columns: {messages: COLUMN}`, `{text: COLUMN}` or "
@@ -101,13 +101,14 @@ def to_preference(record: dict[str, Any], source: Source, marks: Marks) -> Prefe
             f"the columns {[column[:40] for column in record][:30]} hold no chosen and rejected answer. Map "
             "yours in the source, as in `columns: {prompt: COLUMN, chosen: COLUMN, rejected: COLUMN}`"
         )
+    # The answers are hidden from the marks, since an answer such as "No" would pass for a flag.
     marks.seen.update(columns := {column for name, column in named if name in ("chosen", "rejected")})
-    masks = marks.of_row({key: record[key] for key in record if key not in columns})  # "No" is no mark.
+    masks = marks.of_row({key: record[key] for key in record if key not in columns})
     chosen, rejected = ("" if is_empty(answer) else answer for answer in answers)
     if start := implied_prompt(names, chosen, rejected):  # It ends in mid-text, so it takes no template.
         fields, source = fields | {"prompt": start}, replace(source, use_template=False)
         chosen, rejected = chosen[len(start) :], rejected[len(start) :]
-    chats = read_rivals(fields, chosen, rejected, marks)
+    chats = read_preference(fields, chosen, rejected, marks)
     return Preference(*(_chat_or_pair(fields, "pair", source, marks, masks, chat) for chat in chats))
 
 
@@ -151,7 +152,7 @@ def _check_preference(fields: Fields, named: dict[str, str], mapped: dict[str, s
             raise UserError(_PREFERENCE % column)
 
 
-def _adds_nothing(name: str, value: Any, content: Chat | Pair | Text) -> bool:
+def _is_redundant(name: str, value: Any, content: Chat | Pair | Text) -> bool:
     """Whether a field only repeats a piece of the conversation or, as `text`, renders all of it."""
     if isinstance(content, Chat):
         texts = [m["content"] for m in content.messages if name != "completion" or m["role"] == "assistant"]
@@ -211,11 +212,11 @@ def _chat_or_pair(
 
 
 def _mask_turns(messages: list[Message], list_marks: ListMarks) -> None:
-    """Give weight 0 by columns with a flag for each message, each but the system's, or each answer."""
+    """Set weight 0 where a flag is false. There is one for each message, non-system message or answer."""
     for column, flags in list_marks.items():
-        spoken = [message for message in messages if message["role"] not in ("system", "developer")]
+        non_system = [message for message in messages if message["role"] not in ("system", "developer")]
         answers = [message for message in messages if message["role"] in ANSWER_ROLES]
-        marked = next((turns for turns in (messages, spoken, answers) if len(turns) == len(flags)), None)
+        marked = next((turns for turns in (messages, non_system, answers) if len(turns) == len(flags)), None)
         if marked is None:
             raise UserError(
                 f"{column} has {len(flags)} values for {len(messages)} messages; give one for each message "

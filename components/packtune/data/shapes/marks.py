@@ -179,4 +179,5 @@ def _is_data(key: str, value: Any) -> bool:
         return False
     if isinstance(value, list) and not all(isinstance(item, str) for item in value):
         return False
-    return (name, text) == ("mask", "user") or not _TURNS.fullmatch(text[:100])  # NeMo's, and our default
+    # NeMo writes `mask: User`, which asks for what packtune does by default.
+    return (name, text) == ("mask", "user") or not _TURNS.fullmatch(text[:100])

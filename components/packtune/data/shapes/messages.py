@@ -53,7 +53,7 @@ def decode_messages(value: Any) -> Any:
     if isinstance(value, str) and value.startswith(("[", "{")):
         with suppress(UserError):
             first = items[0] if is_messages(items := as_list(value, "it")) else {}
-            fields = _sort_keys(first, _KEYS)[0]
+            fields = _split_keys(first, _KEYS)[0]
             is_turn = snake_case(str(fields.pop("role", ""))) in _ROLES and fields.keys() - {"name"}
             return items if is_turn or first.keys() & {"call_id", "summary"} else value
     return value
@@ -98,7 +98,7 @@ def _read_item(item: dict[str, Any], marks: Marks) -> list[Message]:
             return [{"role": role, "content": as_text(text, "its content")}]
     if not item.get("role") and (role := _item_role(item)):
         return _assemble({"role": role, "content": ""}, [read_part(item, marks)], {}, marks)
-    fields, others = _sort_keys(item, _KEYS)
+    fields, others = _split_keys(item, _KEYS)
     if unreadable := [key for key in others if snake_case(key) in _UNREADABLE and others[key]]:
         raise UserError(f"it has {unreadable[0]!r}; a message can hold only text, reasoning and tool calls")
     # LangChain gives the role as `type`, and Gemini may leave the user's out.
@@ -109,16 +109,16 @@ def _read_item(item: dict[str, Any], marks: Marks) -> list[Message]:
         return _assemble(message, _parts(role, fields, marks), others, marks)
     if "role" in fields:
         raise UserError(f"unknown role {reprlib.repr(given)}; use one of {', '.join(_ROLES)}")
-    said, others = _sort_keys(item, _EXCHANGE)
-    roles = ["system"] * bool(said.get("system")) + [role for role in ("user", "assistant") if role in said]
+    turns, others = _split_keys(item, _EXCHANGE)
+    roles = ["system"] * bool(turns.get("system")) + [role for role in ("user", "assistant") if role in turns]
     if not roles:
         raise UserError(f"it needs 'role' and 'content', or 'from' and 'value', but has {list(item)}")
     # Whatever else an exchange holds, such as a mark or reasoning, belongs to its answer.
-    items = [{"role": role, "content": said[role]} | (others if role == roles[-1] else {}) for role in roles]
+    items = [{"role": role, "content": turns[role]} | (others if role == roles[-1] else {}) for role in roles]
     return [message for each in items for message in _read_item(each, marks)]
 
 
-def _sort_keys(given: dict[str, Any], names: dict[str, str]) -> tuple[dict[str, Any], dict[str, Any]]:
+def _split_keys(given: dict[str, Any], names: dict[str, str]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The values that have one of the `names`, under packtune's name for them, and the others."""
     named = [(names.get(snake_case(key), ""), key) for key in given]
     others = {key: given[key] for name, key in named if not name}
@@ -157,8 +157,8 @@ def _assemble(message: Message, parts: list[Part], others: dict[str, Any], marks
         if masked and kind == "content":
             spans.append((len(message[kind]), len(message[kind]) + len(value)))
         message[kind] = message[kind] + value if kind in message else value
-    unspanned = [part.masked for part in parts if part.kind != "content"]
-    if unspanned and message["role"] not in ANSWER_ROLES:
+    non_text_masked = [part.masked for part in parts if part.kind != "content"]
+    if non_text_masked and message["role"] not in ANSWER_ROLES:
         raise UserError(f"only the assistant can reason or call tools, not the {message['role']}")
     if results and message["role"] in ANSWER_ROLES:
         raise UserError("a tool's result is inside an answer; save it as a message of its own")
@@ -168,9 +168,9 @@ def _assemble(message: Message, parts: list[Part], others: dict[str, Any], marks
     if weight not in (None, 0, 1) and message["role"] not in ANSWER_ROLES:
         raise UserError(f"only an answer can have a weight other than 0 or 1, not the {message['role']}")
     whole = (0, len(message["content"])) in spans or all(part.masked for part in parts)
-    if parts and whole and all(unspanned):
+    if parts and whole and all(non_text_masked):
         weight = 0
-    if weight != 0 and any(unspanned):
+    if weight != 0 and any(non_text_masked):
         raise UserError("its reasoning or a tool call is masked, but not the rest; mask text, or all of it")
     message |= {} if weight is None else {"weight": weight}
     message |= {"masked_spans": sorted(spans)} if spans and weight != 0 else {}

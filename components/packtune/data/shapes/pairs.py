@@ -24,16 +24,16 @@ Exchange = tuple[list[Message], list[Message]]
 def read_pair(fields: dict[str, Any], marks: Marks, compared: bool = False) -> Exchange:
     """The messages before the answer, and those of the answer. Answers within a prompt get weight 0.
 
-    An answer that is `compared` with its rival may be empty, and starts where the two part.
+    An answer that is `compared` with another may be empty, and starts where the two differ.
     """
-    rival = decode_messages(fields.get("rejected", fields.get("chosen")))
-    if is_messages(rival):  # then the row's other chats may be JSON text too
+    other = decode_messages(fields.get("rejected", fields.get("chosen")))
+    if is_messages(other):  # then the row's other chats may be JSON text too
         fields = {name: decode_messages(value) for name, value in fields.items()}
     turns = as_list(fields.get("history") or [], "the history")
     turns = [{"user": t[0], "assistant": t[1]} if _is_exchange(t) else t for t in turns]
     history, prompt = read_messages(turns, "the history", marks), _prompt(fields, marks)
     answer = _answer(fields.get("completion"), marks, prompt)
-    shared = _common(answer, _answer(rival, marks, prompt)) if rival and len(answer) > 1 else 0
+    shared = _common(answer, _answer(other, marks, prompt)) if other and len(answer) > 1 else 0
     if _is_whole_chat(answer, prompt, shared):
         last_question = max((n for n, m in enumerate(answer, 1) if m["role"] == "user"), default=0)
         start = min(max(_common(answer, prompt), shared), len(answer) - 1)
@@ -41,8 +41,8 @@ def read_pair(fields: dict[str, Any], marks: Marks, compared: bool = False) -> E
             start += len(list(takewhile(lambda message: message["role"] not in ANSWER_ROLES, answer[start:])))
         else:
             start = max(start, last_question)
-        said = set(map(_gist, answer[:start]))
-        history, lost = ([m for m in chat if _gist(m) not in said] for chat in (history, prompt))
+        seen = set(map(_key, answer[:start]))
+        history, lost = ([m for m in chat if _key(m) not in seen] for chat in (history, prompt))
         if any(message["role"] not in ("system", "developer") for message in lost):
             raise UserError(
                 "the completion is a whole chat, and the prompt is no part of it; "
@@ -55,12 +55,12 @@ def read_pair(fields: dict[str, Any], marks: Marks, compared: bool = False) -> E
         reasoning = as_text(fields["reasoning"], "the reasoning")
         if answer[0].setdefault("reasoning_content", reasoning) != reasoning:
             raise UserError("the reasoning column differs from the answer's own reasoning; remove one")
-    if rival is not None:  # Only the answer was judged, whatever the marks on the turns before it say.
+    if other is not None:  # Only the answer was judged, whatever the marks on the turns before it say.
         return [m | {"weight": 0} if m["role"] in ANSWER_ROLES else m for m in history + prompt], answer
     return history + [{"weight": 0} | m if m["role"] in ANSWER_ROLES else m for m in prompt], answer
 
 
-def read_rivals(fields: dict[str, Any], chosen: Any, rejected: Any, marks: Marks) -> list[list[Message]]:
+def read_preference(fields: dict[str, Any], chosen: Any, rejected: Any, marks: Marks) -> list[list[Message]]:
     """A preference row's chat with its chosen answer, and with its rejected one."""
     if fields.get("reasoning"):
         raise UserError(
@@ -72,15 +72,15 @@ def read_rivals(fields: dict[str, Any], chosen: Any, rejected: Any, marks: Marks
     fields = {name: decode_messages(value) for name, value in fields.items()}
     chosen, rejected = decode_messages(chosen), decode_messages(rejected)
     if type(chosen) is type(rejected) is list and fields.get("messages") == chosen:
-        # The chat column repeats the chosen chat, so it is a prompt only until the two part.
+        # The chat column repeats the chosen chat, so it is a prompt only up to where the two differ.
         fields["messages"] = chosen[: sum(takewhile(bool, map(eq, chosen, rejected)))] or chosen
     orders = (chosen, rejected), (rejected, chosen)
     (first, better), (second, worse) = (
-        read_pair(fields | {"completion": answer, "rejected": rival}, marks, True) for answer, rival in orders
+        read_pair(fields | {"completion": answer, "rejected": other}, marks, True) for answer, other in orders
     )
     if not (first or second):
         raise UserError("the prompt has no value; fill it in")
-    if first and second and better and worse and list(map(_gist, first)) != list(map(_gist, second)):
+    if first and second and better and worse and list(map(_key, first)) != list(map(_key, second)):
         raise UserError("the chosen and the rejected answer follow different prompts; give them the same")
     return [(first or second) + better, (second or first) + worse]
 
@@ -96,13 +96,13 @@ def implied_prompt(names: Collection[str], chosen: Any, rejected: Any) -> str:
 
 
 def _is_whole_chat(answer: list[Message], prompt: list[Message], shared: int) -> bool:
-    """Whether a completion holds its prompt too. Its first `shared` messages are also its rival's."""
+    """Whether a completion holds its prompt too. Its first `shared` messages are in both answers."""
     if not answer or (prompt and prompt[-1]["role"] in ANSWER_ROLES):
         return False
     if prompt and prompt[-1]["role"] != "user":  # It ends in a tool's result, or is a system prompt.
         return _common(answer, prompt) > 0
-    questions = [_gist(message) for message in answer[:shared] if message["role"] == "user"]
-    after_greeting = _gist(prompt[-1]) in questions if prompt else bool(questions)
+    questions = [_key(message) for message in answer[:shared] if message["role"] == "user"]
+    after_greeting = _key(prompt[-1]) in questions if prompt else bool(questions)
     return answer[0]["role"] not in ANSWER_ROLES or after_greeting or _common(answer, prompt) > 0
 
 
@@ -110,13 +110,14 @@ def _is_exchange(turn: Any) -> bool:
     return isinstance(turn, list) and len(turn) == 2 and None not in turn
 
 
-def _gist(message: Message) -> tuple[str, str, str]:
+def _key(message: Message) -> tuple[str, str, str]:
+    """What two messages are compared by."""
     return message["role"], message["content"].strip(), str(message.get("tool_calls"))
 
 
 def _common(one: list[Message], other: list[Message]) -> int:
     """The number of messages with which both chats start."""
-    return sum(takewhile(bool, (_gist(a) == _gist(b) for a, b in zip(one, other, strict=False))))
+    return sum(takewhile(bool, (_key(a) == _key(b) for a, b in zip(one, other, strict=False))))
 
 
 def prompt_text(fields: dict[str, Any]) -> str:
@@ -146,8 +147,8 @@ def _answer(value: Any, marks: Marks, prompt: list[Message]) -> list[Message]:
         return read_messages(value, "the completion", marks)
     if _TRANSCRIPT.match(text := as_text(value, "the answer")):
         pieces = _TRANSCRIPT.split(text)
-        turns = [{"role": who, "content": said} for who, said in zip(pieces[1::2], pieces[2::2], strict=True)]
+        turns = [{"role": who, "content": turn} for who, turn in zip(pieces[1::2], pieces[2::2], strict=True)]
         chat = read_messages(turns, "the completion", marks)
-        if not prompt or _gist(prompt[-1]) in map(_gist, chat):  # or else a dialogue is the answer
+        if not prompt or _key(prompt[-1]) in map(_key, chat):  # or else a dialogue is the answer
             return chat
     return [{"role": "assistant", "content": text}]

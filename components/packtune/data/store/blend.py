@@ -65,7 +65,7 @@ class _Group(NamedTuple):
     pair: "tuple[_Group, _Group] | None" = None
 
 
-def _pair_up(weights: Sequence[float]) -> _Group:
+def _huffman_tree(weights: Sequence[float]) -> _Group:
     """The Huffman tree of the weights. Each level rounds by at most half a draw, and the errors shrink down
     the tree, so every source stays within two draws of its share however many there are."""
     largest = max(weights)
@@ -92,7 +92,7 @@ def blend(weights: Sequence[float], start: int, stop: int, take: Callable[[int, 
         rows[np.flatnonzero(~is_light)] = draw(heavy, start - before, stop - after)
         return rows
 
-    return draw(_pair_up(weights), start, stop)
+    return draw(_huffman_tree(weights), start, stop)
 
 
 def count_draws(weights: Sequence[float], draws: int) -> list[int]:

@@ -36,7 +36,7 @@ def hash_value(value: object) -> str:
 
 @cache
 def hash_data_package() -> str:
-    """Stands for the readers and the shipped stages. Comments, docstrings and layout do not count."""
+    """A hash of the code of `packtune.data`. Comments, docstrings and layout do not count."""
     files = sorted(Path(__file__).parents[1].rglob("*.py"))
     return hash_value([ast.dump(_without_docstrings(ast.parse(file.read_bytes()))) for file in files])
 

@@ -1,4 +1,4 @@
-"""Which rows are held out for evaluation. The run's seed has no say, so that runs can be compared."""
+"""Which rows are held out for evaluation. The run's seed is not used, so that runs can be compared."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -67,7 +67,7 @@ def keep_equal_rows_together(
         start += size
     queue = np.concatenate(queues)[np.concatenate(turns).argsort(kind="stable")]
     _, first_copy, group_of, copies = np.unique_all(np.concatenate(every))
-    # A row must be left to train on, in each source that has a weight. Its largest group stays.
+    # A row must be left to train on, in each source that has a weight. Its largest group is never held out.
     for rows in filter(len, queues) if weighted else [queue]:
         groups = group_of[rows[::-1]]
         first_copy[groups[copies[groups].argmax()]] = -1
