@@ -1,4 +1,4 @@
-"""The whole tree of a run's settings. Each section stands beside the code that reads it."""
+"""Each recipe's config class: the whole tree of a run's settings."""
 
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, Literal, Self
@@ -37,7 +37,7 @@ class Config:
     log: LogConfig = field(default_factory=LogConfig)
     output_dir: str | None = None
 
-    longest_by_default: ClassVar[int | None] = None
+    default_max_length: ClassVar[int | None] = None
     teaches_tokens: ClassVar[bool] = True  # whether a template's untrained tokens get a learning-rate boost
 
     def __post_init__(self) -> None:
@@ -50,7 +50,7 @@ class Config:
 
     def for_context(self, context: int | None) -> Self:
         """A copy in which an unset `data.max_length` has its default for a model with this context."""
-        default = min(filter(None, (context, self.longest_by_default)), default=None)
+        default = min(filter(None, (context, self.default_max_length)), default=None)
         return replace(self, data=replace(self.data, max_length=self.data.max_length or default))
 
 
@@ -64,7 +64,7 @@ class PretrainConfig(Config):
     )
     recipe: Literal["pretrain"] = "pretrain"  # tells the tools, which name no recipe, to take these defaults
 
-    longest_by_default: ClassVar[int | None] = PRETRAIN_LENGTH
+    default_max_length: ClassVar[int | None] = PRETRAIN_LENGTH
     teaches_tokens: ClassVar[bool] = False
 
 
@@ -99,11 +99,11 @@ class _ConfigWithOptionalLora(ConfigWithLora):
     optimizer: OptionalRateConfig = field(default_factory=OptionalRateConfig)
     lora: OptionalLoraConfig = field(default_factory=OptionalLoraConfig)
 
-    rates: ClassVar[tuple[float, float]] = 2e-5, 5e-4  # by default, for all weights and for adapters
+    default_lrs: ClassVar[tuple[float, float]] = 2e-5, 5e-4  # for all weights, and for adapters
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.optimizer.lr = self.optimizer.lr or self.rates[bool(self.adapters)]
+        self.optimizer.lr = self.optimizer.lr or self.default_lrs[bool(self.adapters)]
         self.optimizer.__post_init__()
 
 
@@ -112,7 +112,7 @@ class DpoConfig(_ConfigWithOptionalLora):
     data: DataConfig = field(default_factory=lambda: DataConfig(drop_long_sequences=True))
     dpo: PreferenceConfig = field(default_factory=PreferenceConfig)
 
-    rates: ClassVar[tuple[float, float]] = 1e-6, 1e-5
+    default_lrs: ClassVar[tuple[float, float]] = 1e-6, 1e-5
 
     def __post_init__(self) -> None:
         super().__post_init__()

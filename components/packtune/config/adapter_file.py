@@ -11,7 +11,7 @@ from packtune.hub import tensor_names
 CONFIG, WEIGHTS, BASE_MODEL = "adapter_config.json", "adapter_model.safetensors", "base_model_name_or_path"
 # peft's options that change what an adapter computes, or the weights beneath it.
 _VARIANT = re.compile(r"use_(?!rslora).*|(?!eva|runtime).*_config|(rank|alpha)_pattern|alora_.*|layer_repl.*")
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 def read_adapter_config(folder: str) -> dict[str, Any]:
@@ -20,7 +20,7 @@ def read_adapter_config(folder: str) -> dict[str, Any]:
         inner = f" Did you mean {path / 'adapter'}?" * (path / "adapter").is_dir()
         raise UserError(f"{folder} is not a folder with peft's {CONFIG}.{inner}")
     odd = [key for key, value in config.items() if value and _VARIANT.fullmatch(key)]
-    odd += ["init_lora_weights"] * (config.get("init_lora_weights", True) not in _PLAIN_STARTS)
+    odd += ["init_lora_weights"] * (config.get("init_lora_weights", True) not in _PLAIN_INITS)
     odd += ["peft_type"] * (config.get("peft_type") != "LORA")
     odd += [key for key in ("r", "lora_alpha") if type(config.get(key)) not in (int, float)]
     if odd:

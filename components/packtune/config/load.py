@@ -15,14 +15,14 @@ from omegaconf.errors import OmegaConfBaseException
 from packtune.config import Config, ConfigWithLora, DistillConfig, DpoConfig, PretrainConfig
 from packtune.config.adapter_file import base_model
 from packtune.config.data import source_class
-from packtune.config.other_names import OWN_KEYS, advice
-from packtune.config.text import MOST_LEVELS, TOO_DEEP, dump_yaml, parse_override, read_yaml
+from packtune.config.other_names import RECIPE_OF, advice
+from packtune.config.text import MAX_DEPTH, TOO_DEEP, dump_yaml, parse_override, read_yaml
 from packtune.errors import UserError
 from packtune.shipped import did_you_mean, find_file, shipped_data, user_path
 
 Setting = tuple[str, Any]  # a dotted key and its value
 
-MOST_FAULTS = 60  # that are listed at once; another trainer's config has dozens
+MAX_FAULTS = 60  # that are listed at once; another trainer's config has dozens
 SOURCE_KEYS = ("data.train", "data.eval")
 PATH_KEY = re.compile(r".*(\.path|_dir|\.chat_template|\.adapter|\.branch_from)")
 # Keys that exclude each other. Setting a key unsets the others, unless the same layer gives them too.
@@ -77,7 +77,7 @@ def implied_recipe(config: str | None, overrides: Sequence[str]) -> str:
     """The shipped recipe that these settings are for, by their sections."""
     keys = [key for key, _ in read_yaml(find_file(config, "config"))] if config is not None else []
     given = {first_word(key) for key in (*keys, *overrides)}
-    return next((recipe for key, recipe in OWN_KEYS.items() if key in given), "full_sft")
+    return next((recipe for key, recipe in RECIPE_OF.items() if key in given), "full_sft")
 
 
 def load_shipped_config(config: str | None, overrides: Sequence[str] = (), trains: bool = True) -> Config:
@@ -110,16 +110,16 @@ def key_types(schema: type) -> dict[str, Any]:
 def flatten(settings: Iterable[Setting], types: dict[str, Any], origin: str) -> list[Setting]:
     """Turn sections into dotted keys. All keys that are not in `types` are refused in one message."""
     left, flat, faults = list(settings)[::-1], [], list[str]()
-    while left and len(faults) < MOST_FAULTS:
+    while left and len(faults) < MAX_FAULTS:
         key, value = left.pop()
         section = [known for known in types if known.startswith(f"{key}.")]
-        if len(re.findall(r"[.\[]", str(key))) > MOST_LEVELS:
+        if len(re.findall(r"[.\[]", str(key))) > MAX_DEPTH:
             faults.append(f"{key} {TOO_DEEP}")
         elif key in types or is_container(types.get(parent_key(str(key), types))):
             flat.append((key, value))
         elif "\xa0" in f"{key}{value if isinstance(value, str) else ''}":  # as pasted from a web page
             faults.append(f"{key!r} has a non-breaking space in or after it. Type a plain space.")
-        elif (recipe := OWN_KEYS.get(first_word(key))) and first_word(key) not in map(first_word, types):
+        elif (recipe := RECIPE_OF.get(first_word(key))) and first_word(key) not in map(first_word, types):
             faults.append(f"{key} is not a setting of this recipe. Run {recipe}, or remove it.")
         elif not section:
             faults.append(f"{key} is not a setting. {advice(str(key), types)}")

@@ -7,7 +7,7 @@ from difflib import SequenceMatcher, get_close_matches
 NEEDLESS = "packtune needs no such setting. Remove it."
 LACKING = "packtune does not have this feature."
 # Sections that only some recipes take, each with the recipe that it stands for. The first counts most.
-OWN_KEYS = {
+RECIPE_OF = {
     "dpo": "dpo",
     "teacher": "distill",
     "distill": "distill",
@@ -102,12 +102,12 @@ def advice(key: str, settings: Collection[str]) -> str:
             return text
         if setting in settings:
             return f"Did you mean {setting}? {note}".strip()
-        if recipe := OWN_KEYS.get(setting.partition(".")[0]):
+        if recipe := RECIPE_OF.get(setting.partition(".")[0]):
             elsewhere.append(f"The {recipe} recipe has {setting}.")
-    return " ".join(elsewhere) or _spelt_alike(key, settings)
+    return " ".join(elsewhere) or _closest_setting(key, settings)
 
 
-def _spelt_alike(key: str, settings: Collection[str]) -> str:
+def _closest_setting(key: str, settings: Collection[str]) -> str:
     def likeness(known: str) -> float:
         """From 0 to 3. The last part counts most, since a key is often put in the wrong section."""
         last_parts = SequenceMatcher(None, key.rpartition(".")[2], known.rpartition(".")[2]).ratio()

@@ -17,11 +17,9 @@ from packtune.errors import UserError
 
 NULLS = ("null", "Null", "NULL", "None")
 TAG = "tag:yaml.org,2002:"
-MOST_BYTES, MOST_VALUES, MOST_LEVELS = 2**20, 10_000, 20
-TOO_LARGE = (
-    f"is too large. A config holds at most 1 MiB and {MOST_VALUES:,} values, with aliases written out."
-)
-TOO_DEEP = f"nests more than {MOST_LEVELS} levels deep, or has an alias inside its own anchor."
+MAX_BYTES, MAX_VALUES, MAX_DEPTH = 2**20, 10_000, 20
+TOO_LARGE = f"is too large. A config holds at most 1 MiB and {MAX_VALUES:,} values, with aliases written out."
+TOO_DEEP = f"nests more than {MAX_DEPTH} levels deep, or has an alias inside its own anchor."
 
 
 class TextLoader(yaml.SafeLoader):
@@ -31,22 +29,22 @@ class TextLoader(yaml.SafeLoader):
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         self.values += 1
-        if self.values > MOST_VALUES:  # Parsing is slow, so stop early.
+        if self.values > MAX_VALUES:  # Parsing is slow, so stop early.
             raise OverflowError
         return super().compose_node(parent, index)
 
     def construct_document(self, node: yaml.Node) -> Any:
-        values = [each.value for each in islice(walk(node), MOST_VALUES + 1)]
+        values = [each.value for each in islice(walk(node), MAX_VALUES + 1)]
         # omegaconf parses any text that holds `${`, slowly, so such text counts 16 times.
         size = sum(len(value) * (16 if "${" in value else 1) for value in values)
-        if len(values) > MOST_VALUES or size > MOST_BYTES:
+        if len(values) > MAX_VALUES or size > MAX_BYTES:
             raise OverflowError
         return super().construct_document(node)
 
 
 def walk(node: yaml.Node, level: int = 1) -> Iterator[yaml.Node]:
     """Each node, again for each alias of it. A key that a mapping has twice is refused."""
-    if level > MOST_LEVELS:
+    if level > MAX_DEPTH:
         raise RecursionError
     yield node
     is_mapping, seen = isinstance(node, yaml.MappingNode), set()
@@ -91,7 +89,7 @@ def parse_yaml(text: str | bytes, origin: str) -> Any:
 
 
 def read_yaml(file: Path) -> list[tuple[str, Any]]:
-    if file.stat().st_size > MOST_BYTES:
+    if file.stat().st_size > MAX_BYTES:
         raise UserError(f"{file} {TOO_LARGE}")
     settings = parse_yaml(file.read_bytes(), str(file)) or {}
     if not isinstance(settings, dict):
