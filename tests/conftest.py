@@ -1,3 +1,4 @@
+import compileall
 import gc
 import os
 import shutil
@@ -20,6 +21,9 @@ os.environ["XDG_CACHE_HOME"] = CACHE.name
 
 # Inductor would first build and load a test program for each instruction set of this CPU.
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
+
+# Under PYTHONDONTWRITEBYTECODE, every process that a test starts would compile packtune anew.
+compileall.compile_dir(Path(__file__).parents[1] / "components", quiet=2)
 
 # With so many libraries loaded, a full collection takes a second.
 gc.set_threshold(50_000)

@@ -15,7 +15,7 @@ import torch
 def run_as_python(arguments):
     """What `python ARGUMENTS` does once it has started."""
     first, *rest = (str(word) for word in arguments if word != "-u")
-    if first == "-m":
+    if first in ("-m", "-uPm"):
         sys.argv = rest
         runpy.run_module(rest[0], run_name="__main__", alter_sys=True)
     elif first == "-c":
@@ -48,9 +48,11 @@ def _in_place_of_exec(arguments, env):
         os._exit(status)
 
 
-class Popen(subprocess.Popen):
-    def __init__(self, args, **options):
+def start_python_by_forking():
+    def start(self, args, *others, **options):
         if args[0] == sys.executable:
             sys.stdout.flush()
             options["preexec_fn"] = partial(_in_place_of_exec, args[1:], options.get("env"))
-        super().__init__(args, **options)
+        as_usual(self, args, *others, **options)
+
+    as_usual, subprocess.Popen.__init__ = subprocess.Popen.__init__, start

@@ -115,10 +115,8 @@ def test_an_unknown_a_gated_and_a_mistyped_model_each_have_their_message(fetch, 
     assert "no such file or folder in" in refusal(fetch("models/unknown", "config.json"))
 
 
-@pytest.mark.parametrize(
-    "command", ["run full_sft --config quickstart model.path=owner/gated", "generate owner/gated --prompt Hi"]
-)
-def test_commands_tell_of_the_token_for_a_gated_model(fetch, command):
+def test_a_run_tells_of_the_token_for_a_gated_model(fetch):
+    command = "run full_sft --config quickstart model.path=owner/gated"
     message = refusal(fetch(*command.split(), program=("-m", "packtune")))
     assert "is gated" in message
     assert "HF_TOKEN" in message

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import tiny
 from corpora import write_pair
-from training.jobs import succeed
+from training.jobs import LORA, edited_recipe, read_metrics, succeed
 
 from packtune.config import Config
 from packtune.config.data import Source
@@ -29,6 +29,25 @@ def test_the_examples_run(page, tiny_model, tmp_path, monkeypatch):
     assert examples
     for example in examples:
         exec(example.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny_model)), {})
+
+
+def test_the_adapter_loads_in_peft_as_shown(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    data = f"data.train={tiny.write_chats(tmp_path / 'chats.jsonl', 4)}"
+    succeed(f"model.path={tiny_model}", data, "output_dir=runs/my-run", script=LORA, cwd=tmp_path)
+    exec(blocks_in(ROOT / "docs/recipes.md", "python")[0], names := {})
+    assert names["stops"] == [2] and names["model"].peft_config["default"].r == 16
+
+
+def test_the_hinge_loss_trains_in_a_copy_of_the_dpo_recipe(tiny_model, tmp_path):
+    hinge = blocks_in(ROOT / "docs/recipes.md", "python")[1]
+    changes = ("def main(", f"{hinge}\ndef main("), ("else None)", "else None, hinge)")
+    recipe = edited_recipe(tmp_path / "mine.py", *changes, recipe=ROOT / "recipes/dpo.py")
+    data = f"data.train={tiny.write_pairs(tmp_path / 'pairs.jsonl', 4)}"
+    settings = "train.steps=2", "train.precision=fp32", "optimizer.lr=1e-3", f"output_dir={tmp_path / 'run'}"
+    succeed(f"model.path={tiny_model}", data, *settings, script=recipe)
+    first, second = (line["loss"] for line in read_metrics(tmp_path / "run"))
+    assert first == pytest.approx(1) and second < 0.99
 
 
 def test_the_example_rows_are_valid(tmp_path):

@@ -2,15 +2,14 @@
 
 import importlib
 import json
+import os
 import re
 import signal
-import subprocess
-import sys
 
 import pytest
 import tiny
 from datasets import Dataset
-from training.jobs import ROOT, assert_same_run, succeed
+from training.jobs import ROOT, Job, assert_same_run, succeed
 
 import packtune
 
@@ -21,12 +20,14 @@ def test_rows_in_memory_train_as_their_file_does(tiny_model, tmp_path, monkeypat
     files = [tiny.write_chats(tmp_path / f"{n}.jsonl", n, seed=n) for n in (9, 3)]
     train, held = ([json.loads(line) for line in file.read_text().splitlines()] for file in files)
     monkeypatch.chdir(tmp_path)
-    settings = {"model.path": tiny_model, "data": {"train": train, "eval": Dataset.from_list(held)}}
+    settings = {"model.path": tiny_model, "train.precision": "fp32"}
+    settings |= {"data": {"train": train, "eval": Dataset.from_list(held)}}
     result = packtune.run(
         "full_sft", settings | {"batch": {"size": 4}, "optimizer.lr": 1e-3, "train.eval_every": 1}
     )
     assert "9 rows read" in capsys.readouterr().out
     options = [f"model.path={tiny_model}", f"data.train={files[0]}", f"data.eval={files[1]}", "batch.size=4"]
+    options += ["train.precision=fp32"]
     succeed(*options, "optimizer.lr=1e-3", "train.eval_every=1", f"output_dir={tmp_path / 'shell'}")
     assert_same_run(result.output_dir, tmp_path / "shell", tolerance=2e-3)
     assert (result.model, result.adapter, result.best.name) == (result.output_dir / "model", None, "best")
@@ -47,11 +48,10 @@ def test_a_mistake_is_an_exception_and_text_stays_text():
 def test_an_interrupt_saves_the_run_before_it_is_raised(tiny_model, tmp_path):
     settings = {"model.path": str(tiny_model), "data.train": str(tiny.write_chats(tmp_path / "a.jsonl", 4))}
     settings |= {"train.steps": 10**6, "train.compile": False, "output_dir": str(tmp_path / "run")}
-    script = [sys.executable, "-c", f"import packtune; packtune.run('full_sft', {settings})"]
-    with subprocess.Popen(script, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
-        assert any("tokens/s" in line for line in process.stdout)
-        process.send_signal(signal.SIGINT)
-        assert re.search("Saved step.*KeyboardInterrupt", process.stdout.read(), re.DOTALL)
+    job = Job(f"import packtune; packtune.run('full_sft', {settings})", script="-c")
+    job.wait_until(lambda: "tokens/s" in job.output)
+    os.kill(job.ranks[0].pid, signal.SIGINT)
+    assert job.wait() == [1] and re.search("Saved step.*KeyboardInterrupt", job.output, re.DOTALL)
     assert list(tmp_path.glob("run/checkpoints/step-*"))
 
 

@@ -51,9 +51,7 @@ def prompt_ids(tokenizer: Tokenizer, chat: str | None, prompt: str, system: str 
 def main() -> None:
     parser = ArgumentParser(prog="packtune generate", description=__doc__, allow_abbrev=False)
     add = parser.add_argument
-    add(
-        "model", metavar="MODEL", help="a hub id, or the folder of a model, a run, a checkpoint or an adapter"
-    )
+    add("model", metavar="MODEL", help="a hub id, or the folder of a model, run, checkpoint or adapter")
     add("--prompt", metavar="TEXT", help="the user's message")
     add("--chat", metavar="FILE", help="the history and any tools, as one row of training data")
     add("--system", metavar="TEXT", help="a system prompt")
@@ -68,7 +66,8 @@ def main() -> None:
         )
 
     result = open_result(user_path(args.model), args.base and user_path(args.base))
-    tokenizer = load_tokenizer(TokenizerConfig(result.tokenizer))
+    cfg = TokenizerConfig(result.tokenizer, chat_template_kwargs=result.template_options)
+    tokenizer = load_tokenizer(cfg)
     ids = prompt_ids(tokenizer, args.chat, args.prompt, args.system)
     if len(ids) >= (context := result.architecture.context_length or sys.maxsize):
         raise UserError(f"The prompt has {len(ids):,} tokens, and the model takes {context:,}. Shorten it.")

@@ -69,12 +69,12 @@ def rows_to_score(cfg: Config, result: Result, record: Path) -> Dataset:
     setting, size = "data.eval" if cfg.data.eval else "data.train", result.architecture.vocab_size
     every, held = load_data(data, stages, cfg.train.seed, vocab_size=size, setting=setting)
     rows = held or every
-    if (
-        held
-        and record.exists()
-        and read_state(record).identity.get(EVAL_DATA) not in (None, held.fingerprint)
-    ):
-        print("These are not the rows that the run held out, so it may have trained on some. Set data.eval.")
+    known = read_state(record).identity.get(EVAL_DATA) if record.exists() else None
+    if held and known not in (None, held.fingerprint):
+        raise UserError(
+            "These are not the rows that the run held out, so it may have trained on some. Its data or "
+            "settings have changed, or its recipe has stages of its own. Name the rows with data.eval."
+        )
     if rows.longest_sample > (most := result.architecture.longest_sample or sys.maxsize):
         raise UserError(f"This model can take samples of up to {most:,} tokens. Set data.max_length={most}.")
     return rows

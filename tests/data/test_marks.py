@@ -182,6 +182,14 @@ def test_a_class_label_is_no_mark(read, one):
     for suffix in ("jsonl", "csv", "parquet"):
         rows = read(*(QA | {"label": label} for label in (0, 1, 2)), suffix=suffix)
         assert [row.content for row in rows] == [PAIR] * 3
+    for labels, kept in (("yes no maybe", 3), ("yes no", 1), ("good bad neutral", 2)):
+        assert sum(not row.dropped for row in read(*(QA | {"label": x} for x in labels.split()))) == kept
+
+
+def test_a_transcript_that_repeats_its_prompt_trains_only_the_answer(one):
+    row = {"prompt": "Hi", "completion": "Human: Hi\n\nAssistant: Yo"}
+    assert one(row) == one(row | {"history": []}) == Pair("Hi", "Yo")
+    assert one(row | {"prompt": "Write a dialogue"}) == Pair("Write a dialogue", row["completion"])
 
 
 def test_the_ledger_gets_unread_keys_but_no_marks(read):

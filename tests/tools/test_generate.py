@@ -2,6 +2,7 @@ import json
 import shutil
 
 import pytest
+import templates
 import tiny
 import torch
 from model.test_family_recipes import load, write_family
@@ -48,6 +49,22 @@ def test_the_text_is_that_of_transformers_and_a_cut_is_reported(tmp_path, templa
     options = ["--system", "one bird", "--prompt", "a red", "--max-tokens", 6]
     printed = succeed(tmp_path, *options, script=GENERATE, before=never_bf16)
     assert printed == f"{expected}\nThe answer was cut off after 6 tokens.\n"
+
+
+@pytest.mark.parametrize("reasoning", ["one bird", None])
+def test_the_thinking_switch_is_as_it_was_in_training(tmp_path, reasoning):
+    templates.write(tiny.write_model(tmp_path / "base"), "qwen3")
+    row = {"prompt": "the cat", "reasoning": reasoning, "completion": "a red"}
+    (tmp_path / "a.jsonl").write_text(json.dumps(row))
+    succeed("model.path=base", "data.train=a.jsonl", "output_dir=run", "train.precision=fp32", cwd=tmp_path)
+    show = "from packtune.model import generation as g; g.generate = lambda *x, **_: sys.exit(print(x[1]))"
+    ids = succeed("run/model", "--prompt=the cat", script=GENERATE, cwd=tmp_path, before=show)
+    expected = AutoTokenizer.from_pretrained(tmp_path / "run/model").apply_chat_template(
+        [templates.user("the cat")], add_generation_prompt=True, enable_thinking=bool(reasoning)
+    )
+    assert json.loads(ids) == expected["input_ids"]
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "run/model")
+    assert model.generate(torch.tensor([[5]]), max_new_tokens=1).shape == (1, 2)
 
 
 def test_mistakes_give_one_message(parrot, tiny_model, tmp_path):

@@ -65,3 +65,10 @@ def test_mistakes_give_one_message(run):
     assert "Name a model" in refuse("data.eval=my.jsonl", script=SCORE)
     for word in ("model.path=other", "lora.adapter=other"):
         assert f"remove {word}" in refuse(run, word, script=SCORE)
+
+
+def test_rows_that_a_run_may_have_trained_on_are_not_scored_as_held_out(tiny_model, tmp_path):
+    data = [f"model.path={tiny_model}", f"data.train={tiny.write_chats(tmp_path / 'a.jsonl', 8)}"]
+    succeed(*data, "data.eval_share=0.25", "train.precision=fp32", f"output_dir={tmp_path / 'run'}")
+    output = refuse(tmp_path / "run", "data.eval_share=0.5", script=SCORE)
+    assert "not the rows that the run held out" in output

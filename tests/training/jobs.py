@@ -35,7 +35,7 @@ def _rank(script, arguments, env, cwd, logs, before):
     torch.set_num_threads(1)
     multiprocessing.set_start_method("fork", force=True)  # Otherwise a kill leaks tqdm's semaphore.
     sys.modules["matplotlib"] = None  # The plot would take longer than the run.
-    subprocess.Popen = forking.Popen
+    forking.start_python_by_forking()
     sys.argv = [str(script), *arguments]
     exec(before, {"os": os, "sys": sys, "torch": torch, "rank": int(env.get("RANK", 0))})
     forking.run_as_python(sys.argv)

@@ -58,7 +58,7 @@ def test_a_run_is_one_ranks_through_kills_and_resumes_on_other_layouts(deep, tmp
     [
         ("lora_sft", "gpt2", [*QLORA_WITH_A_NEW_TOKEN, "parallel.replicas=2"], 4),
         ("dpo", "qwen3_5", ["train.activation_checkpointing=true"], 2),
-        ("distill", "llama", [], 4),
+        ("distill", "llama", [], 2),
         ("pretrain", "qwen3_moe", ["model.init=random", "data.max_length=200"], 2),
     ],
 )

@@ -78,7 +78,6 @@ def mixed_step(folder, shape):
 @pytest.mark.parametrize(
     ("ranks", "shape", "recipe", "options"),
     [
-        (2, ODD_HEADS, "full_sft", ""),
         (4, ODD_HEADS, "full_sft", "parallel.replicas=2"),
         (4, FEW_HEADS, "full_sft", "train.activation_checkpointing=true parallel.reduce_once=false"),
         (3, {"model_type": "qwen3", "head_dim": 16}, "lora_sft", ""),

@@ -87,6 +87,7 @@ class Row:
     cause: str = ""
     columns: Mapping[str, Any] = field(default_factory=dict)  # the whole record, as it was read
     quoted: bool = False  # it quotes a turn marker or stop token, which stayed text
+    reasons: bool = False  # one of its answers has reasoning
     weight: float = 1.0  # `tokenize` multiplies the samples' `trained` by it
     chosen: int = 0  # in a preference row, how many of the samples are the chosen answer's. They come first.
 

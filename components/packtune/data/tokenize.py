@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from packtune.config.data import TrainOn
+from packtune.data.chat.answers import has_reasoning
 from packtune.data.chat.messages import Answer, strip_stops
 from packtune.data.chat.sandbox import RunawayTemplateError
 from packtune.data.chat.template import TemplateError
@@ -56,7 +57,9 @@ def tokenize(rows: list[Row], tokenizer: Tokenizer, train_on: TrainOn = "assista
     ids = iter(tokenizer.encoder.encode(texts) if rendered else ())
     for n, (make_samples, answers) in rendered.items():
         quoted = any(BREAK in answer.prompt or BREAK in answer.text for answer in answers)
-        out[n] = replace(rows[n], samples=tuple(make_samples(answers, ids, tokenizer)), quoted=quoted)
+        samples = tuple(make_samples(answers, ids, tokenizer))
+        reasons = isinstance(content := rows[n].content, Chat | Pair) and has_reasoning(content)
+        out[n] = replace(rows[n], samples=samples, quoted=quoted, reasons=reasons)
     return [row if row.weight == 1 else _weighted(row) for row in out]
 
 
@@ -68,7 +71,8 @@ def tokenize_pairs(rows: list[Row], tokenizer: Tokenizer, train_on: TrainOn = "a
     sides, out = tokenize(sides, tokenizer, train_on), []
     for row, chosen, rejected in zip(rows, sides[::2], sides[1::2], strict=True):
         samples, quoted = chosen.samples + rejected.samples, chosen.quoted or rejected.quoted
-        whole = replace(row, samples=samples, quoted=quoted, chosen=len(chosen.samples))
+        reasons = chosen.reasons or rejected.reasons
+        whole = replace(row, samples=samples, quoted=quoted, reasons=reasons, chosen=len(chosen.samples))
         out.append(chosen if chosen.dropped else rejected if rejected.dropped else whole)
     return out
 

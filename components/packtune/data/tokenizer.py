@@ -72,6 +72,10 @@ class Tokenizer:
         self._splitter = traits and ChatSplitter(template, traits, self.encoder, bos, self.stops)
 
     @property
+    def takes_chats(self) -> bool:
+        return bool(self.templates and self._splitter)
+
+    @property
     def splitter(self) -> ChatSplitter:
         if not self._splitter:
             raise UserError(self._no_chats)

@@ -68,6 +68,16 @@ class Setup:
     def longest_sample(self) -> int:
         return max(data.longest_sample for data in (self.data, self.eval_data) if data)
 
+    def template_options(self) -> dict[str, Any]:
+        """The chat_template_kwargs with which most rows are trained, and so the model is to be prompted."""
+        tallies = [source.tally for source in self.data.sources]
+        _, largest = max(zip(tallies, self.cfg.data.train_sources(), strict=True), key=lambda x: x[0].kept)
+        options = self.cfg.tokenizer.chat_template_kwargs | largest.chat_template_kwargs
+        most_reason = 2 * sum(each.reasoning for each in tallies) > sum(each.kept for each in tallies)
+        if most_reason and self.tokenizer.takes_chats:
+            return self.tokenizer.splitter.thinking_on(options) or {}
+        return options
+
     def count_steps(self) -> int:
         return self.cfg.train.steps or count_steps(self.data, self.cfg.batch, self.cfg.train.epochs)
 
@@ -123,7 +133,7 @@ def read_model(cfg: Config, device: torch.device | None) -> Architecture:
         raise UserError("A pipeline cannot generate. Unset log.samples, and use packtune generate.")
     if cfg.train.qat:
         quantized_matrices(architecture)
-    has_held_out = cfg.data.eval or cfg.data.eval_share or cfg.data.split
+    has_held_out = cfg.data.eval or cfg.data.eval_share or (cfg.data.split and cfg.data.split[1])
     if (cfg.train.patience or cfg.log.samples) and not has_held_out:
         key = "train.patience" if cfg.train.patience else "log.samples"
         raise UserError(f"{key} needs held-out rows. Set data.eval or data.eval_share.")

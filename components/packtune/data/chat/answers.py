@@ -12,7 +12,7 @@ from packtune.data.chat import reasoning
 from packtune.data.chat.messages import Answer, strip_stops, with_call_ids
 from packtune.data.chat.rendered import RenderedPrompts
 from packtune.data.chat.spans import add_sentinels, find_spans
-from packtune.data.chat.template import END_THINK, THINK, ChatTemplate, TemplateError, Tools
+from packtune.data.chat.template import END_THINK, THINK, ChatTemplate, Options, TemplateError, Tools
 from packtune.data.chat.traits import REPLY, TemplateTraits, dummy_call, dummy_tool, generation_prefill
 from packtune.data.rows import Chat, Message, Pair, Preference
 from packtune.data.tokens.encoder import BREAK, Encoder, any_of
@@ -57,12 +57,17 @@ class ChatSplitter:
 
     def with_same_thinking(self, pair: Preference) -> Preference:
         """Two answers are compared after one prompt, so if either reasons, thinking is on for both."""
-        options = pair.chosen.options or {}
-        _, on, off = self._templates(json.dumps(options, default=str))
-        if on is off or not any(map(_has_reasoning, pair)):
+        if not any(map(has_reasoning, pair)):
             return pair
+        return Preference(*(side._replace(options=self.thinking_on(pair.chosen.options)) for side in pair))
+
+    def thinking_on(self, options: Options | None) -> Options | None:
+        """`options`, with the template's thinking switch on, unless it has none or that is set already."""
+        _, on, off = self._templates(json.dumps(options or {}, default=str))
+        if on is off:
+            return options
         name, (value, _) = next(iter(self._traits.switches.items()))
-        return Preference(*(side._replace(options=options | {name: value}) for side in pair))
+        return (options or {}) | {name: value}
 
     def _split(self, chat: Chat, train_on: TrainOn) -> list[Answer]:
         default, on, off = self._templates(json.dumps(chat.options, default=str) if chat.options else "{}")
@@ -283,7 +288,7 @@ def _outline(message: Message) -> Outline:
     return message["role"], has_text, has_reasoning, len(message.get("tool_calls", ()))
 
 
-def _has_reasoning(content: Chat | Pair) -> bool:
+def has_reasoning(content: Chat | Pair) -> bool:
     if isinstance(content, Pair):
         return reasoning.in_text(content.answer)
     answers = (m for m in content.messages if m["role"] == "assistant" and m.get("weight", 1))

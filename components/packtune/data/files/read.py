@@ -14,7 +14,7 @@ from packtune.data.files.tables import arrow_records, csv_records
 from packtune.data.rows import INVALID, UNWANTED, Location, Row
 from packtune.data.shapes.columns import ColumnMap, column_map, name_columns
 from packtune.data.shapes.formats import to_content, to_preference
-from packtune.data.shapes.marks import Marks, UnwantedRow, with_metadata
+from packtune.data.shapes.marks import Marks, UnwantedRow, as_flag, with_metadata
 from packtune.data.shapes.values import as_object
 from packtune.errors import UserError
 
@@ -73,7 +73,7 @@ def parse_records(
 
 @lru_cache(maxsize=16)
 def _holds_classes(file: Path, modified: int, mapping: ColumnMap, column: str) -> bool:
-    """Whether a label's 0 is one of the classes 0, 1, 2 and so on. `modified` only keys the cache."""
+    """Whether a label's 0 or "no" is a class, as in 0, 1, 2 or yes, no, maybe. `modified` keys the cache."""
     labels = set()
     with suppress(UserError):  # reported when the rows are read
         records = read_records(file, Source(str(file), columns=dict(mapping)))
@@ -81,7 +81,10 @@ def _holds_classes(file: Path, modified: int, mapping: ColumnMap, column: str) -
             with suppress(UserError):
                 labels.add(str(with_metadata(as_object(record, "the row")).get(column)).removesuffix(".0"))
     labels -= {"None", "", "-1"}
-    return all(map(str.isdigit, labels)) and bool(labels - {"0", "1"})
+    if all(map(str.isdigit, labels)):
+        return bool(labels - {"0", "1"})
+    against = {label.lower() for label in labels if as_flag(label) is False}
+    return against == {"no"} and any(as_flag(label) is None for label in labels)
 
 
 def unread_columns(file: Path, source: Source, seen: set[str], pairs: bool = False) -> set[str]:

@@ -13,7 +13,7 @@ from packtune.data.rows import Chat, Message, Pair, Preference, Sample, Text
 from packtune.data.shapes.columns import find_fields, name_columns, shape_of, shape_of_columns, unknown_shape
 from packtune.data.shapes.marks import Marks, as_flag
 from packtune.data.shapes.messages import ANSWER_ROLES, is_messages, join_turns, read_messages
-from packtune.data.shapes.pairs import implied_prompt, prompt_text, read_pair, read_preference
+from packtune.data.shapes.pairs import TRANSCRIPT, implied_prompt, prompt_text, read_pair, read_preference
 from packtune.data.shapes.parts import plain_text, read_tools
 from packtune.data.shapes.values import as_list, as_object, as_text, is_empty, parse_json
 from packtune.errors import UserError
@@ -184,9 +184,7 @@ def _chat_or_pair(
         pieces = list(read)
     elif shape == "messages":
         pieces = read_messages(fields.get("messages"), "the chat", marks)
-    elif (
-        not masks and {"prompt"} <= fields.keys() <= _PLAIN_FIELDS and {*map(type, fields.values())} == {str}
-    ):
+    elif not masks and _is_plain_pair(fields):
         answer = as_text(fields.get("completion"), "the answer")  # a fast path for the usual pair
         return Pair(prompt_text(fields), answer, system, source.use_template, options)
     else:
@@ -209,6 +207,11 @@ def _chat_or_pair(
     elif system:
         messages.insert(0, {"role": "system", "content": system})
     return Chat(messages, tools, options)
+
+
+def _is_plain_pair(fields: Fields) -> bool:
+    all_text = {"prompt"} <= fields.keys() <= _PLAIN_FIELDS and {*map(type, fields.values())} == {str}
+    return all_text and not TRANSCRIPT.match(fields.get("completion", ""))
 
 
 def _mask_turns(messages: list[Message], list_marks: ListMarks) -> None:

@@ -14,7 +14,7 @@ from packtune.data.shapes.values import as_list, as_text, is_empty
 from packtune.errors import UserError
 
 _PROMPT = ("prompt", "input", "context")
-_TRANSCRIPT = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")  # as in Anthropic's hh-rlhf
+TRANSCRIPT = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")  # as in Anthropic's hh-rlhf
 # Messages as pandas and datasets write them into a CSV file.
 _PRINTED = re.compile(r"(?s)\[?\{'(?:messages|content|value|role|from)': (?=.*'(user|assistant|human|gpt)')")
 
@@ -88,7 +88,7 @@ def read_preference(fields: dict[str, Any], chosen: Any, rejected: Any, marks: M
 def implied_prompt(names: Collection[str], chosen: Any, rejected: Any) -> str:
     """The whole words with which two plain texts start, if no column of these `names` may be a prompt."""
     texts = [text for text in map(decode_messages, (chosen, rejected)) if isinstance(text, str)]
-    is_chat = any(_TRANSCRIPT.match(text) or _PRINTED.match(text) for text in texts)
+    is_chat = any(TRANSCRIPT.match(text) or _PRINTED.match(text) for text in texts)
     if len(texts) < 2 or is_chat or {*_PROMPT, "messages", "text"}.intersection(names):
         return ""
     common = commonprefix(texts)  # noqa: RUF071
@@ -145,8 +145,8 @@ def _prompt(fields: dict[str, Any], marks: Marks) -> list[Message]:
 def _answer(value: Any, marks: Marks, prompt: list[Message]) -> list[Message]:
     if is_messages(value):
         return read_messages(value, "the completion", marks)
-    if _TRANSCRIPT.match(text := as_text(value, "the answer")):
-        pieces = _TRANSCRIPT.split(text)
+    if TRANSCRIPT.match(text := as_text(value, "the answer")):
+        pieces = TRANSCRIPT.split(text)
         turns = [{"role": who, "content": turn} for who, turn in zip(pieces[1::2], pieces[2::2], strict=True)]
         chat = read_messages(turns, "the completion", marks)
         if not prompt or _key(prompt[-1]) in map(_key, chat):  # or else a dialogue is the answer

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from packtune.data.rows import Row
 from packtune.data.store.blend import LARGE, Ids, blend, take_rows
 from packtune.data.store.documents import DocumentRows
-from packtune.data.store.token_store import TokenStore
+from packtune.data.store.token_store import Tally, TokenStore
 
 BLOCK = 1 << 16  # rows of a large dataset's order that are computed at once
 
@@ -30,6 +30,7 @@ class Subset:
         self.longest_sample: int = min(source.longest_sample, int(self.row_tokens.max(initial=0)))
         self.fingerprint: str = source.fingerprint + which
         self.checksum: str = source.checksum
+        self.tally: Tally = source.tally  # of the whole source
 
     def __len__(self) -> int:
         return len(self.rows)

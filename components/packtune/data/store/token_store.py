@@ -47,6 +47,7 @@ class Tally:
     dropped: Counter[str] = field(default_factory=Counter)
     truncated: int = 0
     quoted: int = 0
+    reasoning: int = 0
     weighted: int = 0
     samples: int = 0
     tokens: int = 0
@@ -70,6 +71,7 @@ class Tally:
         self.kept += 1
         self.truncated += row.truncated
         self.quoted += row.quoted
+        self.reasoning += row.reasons
         self.weighted += any(map(_is_weighted, row.samples))
         self.samples += len(lengths)
         self.tokens += sum(lengths)

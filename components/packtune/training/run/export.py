@@ -31,6 +31,7 @@ from packtune.training.state import RunState, read_state
 # In base/: the layout of the base model's tensors, with the untrained ones; its rows of LoRA's new tokens.
 LAYOUT, TOKEN_ROWS = "passthrough.safetensors", "token_rows.safetensors"
 
+TEMPLATE_OPTIONS = "chat_template_kwargs"  # in generation_config.json, for `packtune generate`
 _updating_model = partial(updating, entry_points=(SINGLE, INDEX), outdated="model-?????-of-?????.safetensors")
 
 
@@ -52,7 +53,10 @@ def write_base(folder: Path, setup: Setup, adapter: dict[str, Any] | None) -> No
         shutil.copyfile(file, folder / file.name)
     setup.tokenizer.save(folder)
     save.write_json(folder / "config.json", architecture.config)
-    save.write_json(folder / "generation_config.json", read_generation_config(path, architecture.config))
+    generation = read_generation_config(path, architecture.config)
+    if (options := setup.template_options()) or TEMPLATE_OPTIONS in generation:
+        generation[TEMPLATE_OPTIONS] = options
+    save.write_json(folder / "generation_config.json", generation)
     if cfg.model.init == "pretrained" and has_weights(path):
         save.write_layout(folder / LAYOUT, architecture, base_tensors(architecture, path), not adapter)
     else:

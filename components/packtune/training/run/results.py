@@ -1,7 +1,7 @@
 """Load what a user names to look at: a model, a run, a checkpoint or an adapter."""
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,7 +15,7 @@ from packtune.model.lora import peft
 from packtune.model.weights import Weights, load_weights, open_weights
 from packtune.model.weights.vocabulary import grow_vocabulary
 from packtune.training.run.checkpoint import STATE, find_checkpoint
-from packtune.training.run.export import Export, holds_model
+from packtune.training.run.export import TEMPLATE_OPTIONS, Export, holds_model
 from packtune.training.run.resume import RECORD
 
 
@@ -27,6 +27,11 @@ class Result(NamedTuple):
     @property
     def stop_ids(self) -> list[int]:
         return list(read_generation_config(self.tokenizer, self.architecture.config)["eos_token_id"])
+
+    @property
+    def template_options(self) -> dict[str, Any]:
+        options = read_generation_config(self.tokenizer, self.architecture.config).get(TEMPLATE_OPTIONS)
+        return options if isinstance(options, dict) else {}
 
     def load(self, precision: str, device: torch.device) -> PackedModel:
         """With "auto", weights that are fp32 are computed with as they are."""
