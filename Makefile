@@ -2,14 +2,18 @@
 PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
-.PHONY: run test lint
+.PHONY: run test test-slow lint
 
 run: .venv/.installed
 	$(BIN)/packtune run recipes/full_sft.py --config configs/quickstart.yaml $(ARGS)
 
 test: .venv/.installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: .venv/.installed-dev
+	$(PYTEST) -m slow $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -5,6 +5,7 @@ import shutil
 import signal
 import sys
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -27,6 +28,15 @@ compileall.compile_dir(Path(__file__).parents[1] / "components", quiet=2)
 
 # With so many libraries loaded, a full collection takes a second.
 gc.set_threshold(50_000)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    seen = Counter()
+    for item in items:
+        seen[item.function] += 1
+        if (mark := item.get_closest_marker("slow_after")) and seen[item.function] > mark.args[0]:
+            item.add_marker("slow")
 
 
 def pytest_runtest_setup():

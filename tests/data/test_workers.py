@@ -260,6 +260,7 @@ dist.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 def test_workers_leave_a_process_group_and_the_thread_pools_in_working_order(tiny_model, tmp_path):
     tiny.write_chats(tmp_path / "a.jsonl", 200)
     loopback = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}

@@ -30,7 +30,8 @@ from packtune.training.plan.backoff import Backoff
 from packtune.training.plan.footprint import Footprint
 from packtune.training.ranks.world import World
 
-FAMILIES = ["gemma2", "gemma4_text", "gpt_oss", "qwen3_moe"]
+pytestmark = pytest.mark.slow
+
 GPU = torch.cuda.is_available()
 BF16 = torch.bfloat16
 needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
@@ -98,10 +99,8 @@ def test_the_backend_that_a_layer_gets_matches_the_definition(device, size, opti
     assert_near(found, results(reference, *problem, **options), 0.02)
 
 
-@pytest.mark.parametrize(
-    ("model_type", "compiled"),
-    [(name, False) for name in FAMILIES] + [(name, True) for name in FAMILIES if GPU or name == "qwen3_moe"],
-)
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize("model_type", ["gemma2", "gemma4_text", "gpt_oss", "qwen3_moe"])
 def test_other_families_give_the_update_of_the_cpu(device, model_type, compiled, tmp_path):
     """Every token goes to every expert, since rounding would change which ones it picks."""
     experts = dict.fromkeys(["num_experts_per_tok", "top_k_experts"], 8)

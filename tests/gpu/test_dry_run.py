@@ -195,6 +195,7 @@ def test_without_a_flash_kernel_a_pass_waits_no_more_often_for_having_more_layer
 
 
 @pytest.mark.parametrize("name", ["checkpointed", "LoRA"])
+@pytest.mark.slow
 def test_the_graphs_of_the_first_packs_serve_packs_of_every_size(name, monkeypatch):
     """Inductor needs a real device, so this sees the guards of tracing only."""
     traced, compile_ = [], torch.compile

@@ -12,6 +12,8 @@ from gpu.bench import launches, stand_ins
 
 from packtune.kernels.gpu import fused
 
+pytestmark = pytest.mark.slow
+
 triton = pytest.importorskip("triton")
 NAMES = {"gate", "rotate", "softmax", "nf4", "adamw", "by_queries", "by_keys"}
 SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024}  # the most for one program

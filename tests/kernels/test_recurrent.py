@@ -113,6 +113,7 @@ def test_a_decay_that_forgets_everything_gets_no_gradient(delta, sizes):
 
 
 @pytest.mark.parametrize(("delta", "size"), [(True, 32), (False, 32), (True, 24)], ids=str)
+@pytest.mark.slow
 def test_in_bf16_numba_and_torchs_delta_rule_round_only_their_results(delta, size):
     """numba takes only sizes that 32 divides."""
     if not (delta or (has_numba() and torch.cpu.get_capabilities().get("avx512_bf16"))):

@@ -37,9 +37,14 @@ zamba2
 # On both sides of every window and threshold, and the last two with a prefix in common.
 SAMPLES = random_samples([11, 16, 17, 5, 40])
 SAMPLES.append(sample([*SAMPLES[-1].input_ids[:21], *range(3, 15)]))
+COMMON = """
+deepseek_v3 falcon_h1 gemma2 gemma3 gemma4 glm4_moe gpt2 gpt_oss granitemoehybrid lfm2 llama llama4_text mamba
+mistral3 mixtral nemotron_h olmo3 phi3 qwen2 qwen3 qwen3_5 qwen3_moe qwen3_vl smollm3
+""".split()  # noqa: SIM905
 
 
-@pytest.mark.parametrize("model_type", [name for name in MODEL_TYPES if name not in REFUSED_WHOLE])
+@pytest.mark.slow_after(len(COMMON))
+@pytest.mark.parametrize("model_type", COMMON + sorted({*MODEL_TYPES} - {*COMMON, *REFUSED_WHOLE}))
 def test_a_type_gives_transformers_loss_and_gradients_or_is_refused(model_type, tmp_path):
     oracle = small_model(model_type)
     if model_type not in RIGHT:

@@ -75,6 +75,7 @@ def assert_scores_as_reported(model, run, tolerance=1e-5):
 
 @pytest.mark.parametrize("recipe", ["full_sft", "lora_sft"])
 @pytest.mark.parametrize("model_type", FAMILIES)
+@pytest.mark.slow_after(2)
 def test_one_rank_and_two_export_the_model_that_they_report(train, tmp_path, model_type, recipe):
     base = write_family(tmp_path / "base", model_type)
     run = train("one", recipe=recipe)
@@ -95,6 +96,7 @@ def test_one_rank_and_two_export_the_model_that_they_report(train, tmp_path, mod
         ("gemma3", "full_sft", ["train.float8=true"], 1, 1e-5),
     ],
 )
+@pytest.mark.slow_after(1)
 def test_low_precision_resumes_and_exports_what_it_reports(
     train, tmp_path, model_type, recipe, settings, ranks, tolerance
 ):

@@ -51,6 +51,7 @@ def test_every_product_of_a_layer_runs_in_float8_in_shapes_that_a_gpu_takes(bias
     assert gap(gradient(model), rounded) < 0.02
 
 
+@pytest.mark.slow
 def test_compiled_layers_keep_float8_for_packs_of_any_length(biased, monkeypatch):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
     torch.compiler.reset()

@@ -194,6 +194,7 @@ def test_either_prefix_is_read_and_written_back(tmp_path, folder, prefix):
     torch.testing.assert_close(load_file(tmp_path / "out/model.safetensors"), tensors, atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_compiled_layers_give_the_same_update_and_no_pack_compiles_them_again(folder, model, monkeypatch):
     # This backend traces as the default one does, and spares the C++ compiler.
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))

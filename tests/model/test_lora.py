@@ -147,6 +147,7 @@ def test_the_flop_count_is_what_the_matrix_products_cost(tiny_model, monkeypatch
 
 
 @pytest.mark.parametrize("quantize", [None, "nf4"])
+@pytest.mark.slow
 def test_compiled_lora_gives_the_same_update_without_recompiling_and_keeps_no_copy_of_a_matrix(
     tiny_model, monkeypatch, quantize
 ):

@@ -139,6 +139,7 @@ def test_a_packs_layout_is_worked_out_once_for_all_layers(models, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["qwen3_5", "lfm2"])  # test_hybrid.py has Mamba-2
+@pytest.mark.slow_after(1)
 def test_compiled_layers_give_the_same_gradients_and_no_pack_compiles_them_again(models, name, monkeypatch):
     # This backend traces as the default one does, and spares the C++ compiler.
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))

@@ -169,6 +169,7 @@ def test_bf16_stays_near_fp32_and_gives_fp32_gradients(tiny_model):
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+@pytest.mark.slow
 def test_compiled_layers_give_the_same_update_and_no_pack_compiles_them_again(tiny_model):
     eager, compiled = load_model(str(tiny_model)), load_model(str(tiny_model))
     compile_layers(compiled)

@@ -38,6 +38,7 @@ def test_thirty_steps_side_by_side_follow_the_curve_of_trl(tiny_model, tmp_path)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_a_packed_hybrid_follows_the_curve_of_transformers_on_padded_rows(tmp_path):
     write_tokenizer(model := write_hybrid(tmp_path / "hybrid"))
     peer = "transformers --weights=float32 --precision=fp32 --rows-per-pass=2 --chunk=32"
@@ -55,6 +56,7 @@ def test_a_packed_hybrid_follows_the_curve_of_transformers_on_padded_rows(tmp_pa
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("recipe", ["dpo", "distill"])
+@pytest.mark.slow
 def test_the_races_after_fine_tuning_compare_the_same_training(tiny_model, tmp_path, recipe):
     data, teacher = write_pairs(tmp_path / "pairs.jsonl", 400), []
     if recipe == "distill":
@@ -79,6 +81,7 @@ def test_the_scheduler_reaches_its_modelled_efficiency():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs process groups")
+@pytest.mark.slow
 def test_the_gpu_benchmark_rehearses_and_outlives_a_peer_that_fails(tmp_path):
     peers = "--peers", "trl --no-such-flag", "trl --attention=varlen"
     brief = "--tiny", "--no-tests", "--cases", "0.5B-chat", "--steps", 1, 1

@@ -4,7 +4,11 @@ import subprocess
 import sys
 from itertools import islice
 
+import pytest
+
 from packtune.shipped import ROOT
+
+pytestmark = pytest.mark.slow
 
 BENCH = ROOT / "tools" / "bench" / "prepare.py"
 

@@ -53,6 +53,7 @@ MIXED = ["distill.kl=reverse", "distill.temperature=2", "distill.cross_entropy=0
     [(forward_kl, [], 1), (forward_kl, [], 3), (mixed, MIXED, 1), (hard, None, 2)],
     ids=["forward", "three ranks", "reverse and mixed", "weights in fine-tuning"],
 )
+@pytest.mark.slow_after(2)
 def test_ten_steps_follow_the_formula(tiny_model, teacher, tmp_path, formula, options, ranks):
     """Rows have weights and share trained tokens. On several ranks the longest are split."""
     rows = []

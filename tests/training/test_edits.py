@@ -44,6 +44,7 @@ def last_weights(run):
         ("checkpointer.save_if_due(outcome)", 2, 6),
     ],
 )
+@pytest.mark.slow_after(2)
 def test_break_anywhere_keeps_and_exports_the_model(settings, tmp_path, line, ranks, updates):
     recipe = edited_recipe(tmp_path / "mine.py", (line, f"if state.step == 6: break\n            {line}"))
     run, stopped = tmp_path / "run", tmp_path / "stopped"
@@ -86,6 +87,7 @@ def test_each_groups_learning_rate_holds_also_across_a_resume(settings, tmp_path
     ("optimizer", "ranks"),
     [("SGD(model.parameters(), 1e-3, momentum=0.9)", 1), ("Adagrad(model.parameters(), 2e-5)", 2)],
 )
+@pytest.mark.slow_after(1)
 def test_another_optimizer_resumes_and_loses_nothing_to_bf16(
     settings, tiny_model, tmp_path, optimizer, ranks
 ):

@@ -42,6 +42,7 @@ def write_adapter(base, folder, **settings):
         ),
     ],
 )
+@pytest.mark.slow_after(1)
 def test_a_run_goes_on_from_pefts_adapter_and_peft_reads_the_result(chats, tmp_path, family, tied, settings):
     base, run = write_family(tmp_path / "base", family, tie_word_embeddings=tied), tmp_path / "run"
     before = score_in_transformers(base, chats, write_adapter(base, tmp_path / "given", **settings))

@@ -39,6 +39,7 @@ def last_checkpoint(folder):
 
 
 @pytest.mark.parametrize("init", ["pretrained", "random"])
+@pytest.mark.slow_after(1)
 def test_two_ranks_that_recompute_and_resume_match_one_that_pads(options, tmp_path, init):
     one, two = tmp_path / "one", tmp_path / "two"
     options = [*options, f"model.init={init}", "optimizer.schedule=constant"]
@@ -100,6 +101,7 @@ def test_low_precision_learns_resumes_and_keeps_the_dynamics_in_fp32(options, tm
 
 
 @pytest.mark.parametrize("extra", ["train.bf16_weights=true", "lora.rank=4"])
+@pytest.mark.slow
 def test_two_ranks_in_bf16_compute_with_the_same_fp32_dynamics_as_one(options, tmp_path, extra):
     watch = """
 from packtune.model.mixers.mixer import Mixer

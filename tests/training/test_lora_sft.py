@@ -92,6 +92,7 @@ def test_the_adapter_and_the_merged_model_are_the_trained_model(settings, tiny_m
 
 
 @pytest.mark.parametrize("quantize", ["null", "nf4"])
+@pytest.mark.slow_after(1)
 def test_new_tokens_are_trained_alike_on_any_ranks_and_across_a_stop(taught, tmp_path, quantize):
     settings = [*taught, f"lora.quantize={quantize}", "lora.rank=3"]
     one, moving = tmp_path / "one", tmp_path / "moving"

@@ -66,6 +66,7 @@ def test_gloo_gets_an_interface_where_the_hosts_name_leads_to_loopback(own_addre
 
 
 @pytest.mark.parametrize("fails", ["True", "options.get('is_backward')"], ids=["forward", "backward"])
+@pytest.mark.slow_after(1)
 def test_a_compilation_that_fails_says_why_and_the_run_goes_on(settings, unbroken, tmp_path, fails):
     before = f"""
 import torch._inductor.compile_fx as inductor

@@ -112,6 +112,7 @@ def measured_peak(footprint, lengths, checkpoint_layers):
         (MAMBA, {}, 0),
     ],
 )
+@pytest.mark.slow_after(2)
 def test_the_estimate_is_near_the_real_peak_and_not_far_below(config, changes, checkpoint_layers):
     footprint = on_this_cpu(architecture(1024, 64, 192, 4, 2, 6, **config), **changes)
     measured = measured_peak(footprint, [1024], checkpoint_layers)

@@ -58,10 +58,11 @@ def test_a_run_is_one_ranks_through_kills_and_resumes_on_other_layouts(deep, tmp
     [
         ("lora_sft", "gpt2", [*QLORA_WITH_A_NEW_TOKEN, "parallel.replicas=2"], 4),
         ("dpo", "qwen3_5", ["train.activation_checkpointing=true"], 2),
-        ("distill", "llama", [], 2),
+        ("distill", "llama", [], 4),
         ("pretrain", "qwen3_moe", ["model.init=random", "data.max_length=200"], 2),
     ],
 )
+@pytest.mark.slow
 def test_every_objective_gives_one_ranks_update(deep, tmp_path, recipe, family, options, ranks):
     options = [*deep[0], *options, "train.steps=3", f"model.path={write_family(tmp_path / 'base', family)}"]
     if recipe == "dpo":
@@ -77,6 +78,7 @@ def test_every_objective_gives_one_ranks_update(deep, tmp_path, recipe, family, 
         assert ours.get("balance_loss", 0) == pytest.approx(theirs.get("balance_loss", 0), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_experts_stopped_by_one_ranks_signal_resume_with_other_cuts(settings, tmp_path):
     """The objective has no load-balancing loss, so the last chunk counts no picks."""
     base = write_family(tmp_path / "base", "qwen3_moe", num_hidden_layers=8)
@@ -93,6 +95,7 @@ def test_a_recipes_fault_on_the_last_stage_is_shown_with_its_line(deep, tmp_path
     assert "stats['typo'].backward()" in job.output and "Full Schedule" not in job.output
 
 
+@pytest.mark.slow
 def test_bf16_stays_near_one_rank(deep, tmp_path):
     succeed(*deep[0], "train.precision=bf16", "parallel.stages=2", f"output_dir={tmp_path}", ranks=4)
     for ours, theirs in zip(read_metrics(tmp_path), read_metrics(deep[1]), strict=True):

@@ -148,6 +148,7 @@ def back_to_step_4(run, copy):
 
 
 @pytest.mark.parametrize(("recipe", "first"), [("full_sft.py", 3), ("lora_sft.py", 2)])
+@pytest.mark.slow_after(1)
 def test_all_options_together_resume_on_any_ranks(settings, tmp_path, recipe, first):
     def run(name, *more, **options):
         every = ["checkpoint.every=4", "checkpoint.keep=3", "batch.pack_tokens=128", "train.steps=6"]

@@ -40,6 +40,7 @@ def test_the_defaults_are_pretrainings():
     assert (batch.size, batch.tokens) == (4, None)
 
 
+@pytest.mark.slow
 def test_the_shipped_model_beats_the_unigram_entropy_alike_on_any_ranks(tmp_path):
     settings = ["--config=pretrain_tiny", f"data.cache_dir={tmp_path}", "data.split=99.5,0.5"]
     settings += ["train.steps=50", "batch.tokens=300", "train.precision=fp32"]

@@ -45,6 +45,7 @@ def assert_whole(run, base):
 
 
 @on("qwen3_5_moe")
+@pytest.mark.slow
 def test_two_ranks_that_share_recompute_and_resume_match_one_that_pads(options, base, tmp_path):
     one, two = tmp_path / "one", tmp_path / "two"
     options = [*options, "optimizer.schedule=constant"]
@@ -71,6 +72,7 @@ def test_peft_applies_the_adapter_as_the_merged_model_does(options, base, tmp_pa
 
 
 @on("qwen3_5")
+@pytest.mark.slow
 def test_qlora_is_the_same_on_one_rank_and_two(options, base, tmp_path):
     for ranks in (1, 2):
         succeed(

@@ -10,7 +10,8 @@ from training.jobs import RECIPE, Job, assert_same_run, in_step, read_metrics, r
 LAYOUTS = ["batch.pack_tokens=48", "batch.pack_tokens=160", "batch.pack_tokens=4096", "batch.packing=false"]
 
 
-@pytest.mark.parametrize(("ranks", "layout"), list(zip([1, 1, 1, 1, 2, 3, 3, 2], 2 * LAYOUTS, strict=True)))
+@pytest.mark.slow_after(8)
+@pytest.mark.parametrize(("ranks", "layout"), [(ranks, layout) for ranks in (1, 2, 3) for layout in LAYOUTS])
 def test_ranks_and_packs_do_not_change_the_update(settings, unbroken, tmp_path, ranks, layout):
     succeed(*settings, layout, f"output_dir={tmp_path}", ranks=ranks)
     print(f"{ranks} ranks, {layout}: {assert_same_run(tmp_path, unbroken):.1e}")
@@ -26,9 +27,11 @@ def test_ranks_and_packs_do_not_change_the_update(settings, unbroken, tmp_path, 
     [
         (2, "parallel.replicas=2"),
         (2, "parallel.reduce_once=false train.activation_checkpointing=true"),
-        (4, "parallel.replicas=2 parallel.reduce_once=false batch.share_prefixes=false"),
+        (4, "parallel.replicas=2 parallel.reduce_once=false"),
+        (4, "parallel.replicas=2 train.activation_checkpointing=true batch.share_prefixes=false"),
     ],
 )
+@pytest.mark.slow_after(2)
 def test_neither_do_replicas_and_recomputing(settings, unbroken, tmp_path, ranks, options):
     succeed(*settings, *options.split(), "batch.pack_tokens=48", f"output_dir={tmp_path}", ranks=ranks)
     assert_same_run(tmp_path, unbroken)

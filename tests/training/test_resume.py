@@ -23,7 +23,7 @@ from training.jobs import (
     succeed,
 )
 
-KILLS = int(os.environ.get("PACKTUNE_TEST_KILLS", 2))
+KILLS = int(os.environ.get("PACKTUNE_TEST_KILLS", 4))
 
 
 def checkpoints(folder):
@@ -36,6 +36,7 @@ def finished(unbroken, tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(KILLS))
+@pytest.mark.slow_after(2)
 def test_sigkill_at_a_random_moment(settings, unbroken, tmp_path, seed):
     rng = random.Random(seed)
     before, after = rng.randint(1, 3), rng.randint(1, 3)

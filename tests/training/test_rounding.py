@@ -90,7 +90,8 @@ def test_the_export_keeps_the_gain_of_fp32_and_scores_the_last_eval_loss(options
     )  # so that 1e-5 tells them apart
 
 
-@pytest.mark.parametrize(("case", "precision"), [("full", "bf16"), ("lora", "fp32")])
+@pytest.mark.parametrize(("case", "precision"), [("full", "bf16"), ("full", "fp32"), ("lora", "fp32")])
+@pytest.mark.slow_after(1)
 def test_the_export_is_the_same_on_two_ranks_and_after_a_resume(options, base, tmp_path, case, precision):
     script, *settings = [*CASES[case], *options, f"train.precision={precision}"]
     one, two, resumed = (tmp_path / name for name in ("one", "two", "resumed"))

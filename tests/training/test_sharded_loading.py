@@ -6,6 +6,7 @@ import pytest
 import tiny
 from training.jobs import LORA, succeed
 
+pytestmark = pytest.mark.slow
 MEASURE = """
 from itertools import accumulate
 from pathlib import Path

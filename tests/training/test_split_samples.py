@@ -78,12 +78,14 @@ def mixed_step(folder, shape):
 @pytest.mark.parametrize(
     ("ranks", "shape", "recipe", "options"),
     [
+        (2, ODD_HEADS, "full_sft", ""),
         (4, ODD_HEADS, "full_sft", "parallel.replicas=2"),
         (4, FEW_HEADS, "full_sft", "train.activation_checkpointing=true parallel.reduce_once=false"),
         (3, {"model_type": "qwen3", "head_dim": 16}, "lora_sft", ""),
         (2, HYBRID, "full_sft", "train.activation_checkpointing=true"),
     ],
 )
+@pytest.mark.slow_after(1)
 def test_a_step_of_long_and_short_samples_is_that_of_one_rank(tmp_path, ranks, shape, recipe, options):
     settings, script = mixed_step(tmp_path, shape), ROOT / "recipes" / f"{recipe}.py"
     succeed(*settings, "batch.packing=false", f"output_dir={tmp_path / 'one'}", script=script)
@@ -108,6 +110,7 @@ def test_recurrent_layers_give_a_split_sample_the_gradients_of_a_whole_one(tmp_p
     assert len(errors) == 6 and all(error < 1e-4 for error in errors), errors
 
 
+@pytest.mark.slow
 def test_a_rank_keeps_its_share_of_the_activations(tmp_path):
     tiny.write_model(tmp_path, **ODD_HEADS)
     (script := tmp_path / "kept.py").write_text(f"import sys, torch\n{KEPT_BYTES}")

@@ -9,6 +9,7 @@ gpu.py is for GPUs.
 
 import argparse
 import json
+import math
 import os
 import re
 import shlex
@@ -18,7 +19,7 @@ import sys
 import tempfile
 import time
 import timeit
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -65,22 +66,28 @@ class Run:
     def take_turn(self) -> None:
         """Let the run go on until it has logged one more step."""
         started = time.perf_counter()
-        os.killpg(self.process.pid, signal.SIGCONT)
+        self.signal(signal.SIGCONT)
         while len(self.metrics()) <= len(self.seconds):
-            if self.process.poll() is not None:
+            if self.process.poll() is not None and len(self.metrics()) <= len(self.seconds):
                 sys.exit(f"{self.name} ended early:\n{self.folder.with_suffix('.log').read_text()[-3000:]}")
             time.sleep(0.05)
-        os.killpg(self.process.pid, signal.SIGSTOP)
+        self.signal(signal.SIGSTOP)
         self.seconds.append(time.perf_counter() - started)
 
+    def signal(self, number: int) -> None:
+        """A tiny model can take all its steps in one turn, and end."""
+        if self.process.poll() is None:
+            os.killpg(self.process.pid, number)
+
     def peak_memory_gb(self) -> float:
-        status = Path(f"/proc/{self.process.pid}/status").read_text()
-        return int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) * 1024 / 1e9
+        with suppress(OSError, IndexError):
+            status = Path(f"/proc/{self.process.pid}/status").read_text()
+            return int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) * 1024 / 1e9
+        return math.nan
 
     def kill(self) -> None:
-        if self.process.poll() is None:
-            os.killpg(self.process.pid, signal.SIGKILL)
-            self.process.wait()
+        self.signal(signal.SIGKILL)
+        self.process.wait()
 
 
 def start(name: str, command: list[str], folder: Path) -> Run:
