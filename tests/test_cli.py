@@ -4,7 +4,6 @@ import sys
 
 import pytest
 from commands import PACKTUNE, packtune, refusal, run, succeeds
-from training.jobs import forked
 
 from packtune.commands.validate import validate
 from packtune.config import Config
@@ -117,7 +116,8 @@ def test_validate_knows_a_copied_recipes_own_keys_and_writes_nothing(tmp_path):
         "from dataclasses import dataclass\n@dataclass\nclass Config(Config):\n    knob: int = 1\n\ndef main("
     )
     (tmp_path / "mine.py").write_text((ROOT / "recipes/full_sft.py").read_text().replace("def main(", own))
-    result = forked("-m", "packtune", "validate", "mine.py", "--config=quickstart", "knob=2", cwd=tmp_path)
+    env = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "hub")}
+    result = packtune("validate", "mine.py", "--config", "quickstart", "knob=2", cwd=tmp_path, env=env)
     assert "is valid" in succeeds(result)
     assert [path.name for path in tmp_path.iterdir()] == ["mine.py"]
 

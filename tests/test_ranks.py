@@ -111,14 +111,15 @@ def test_a_rank_that_waits_in_a_collective_adds_nothing_to_the_cause(scene, caus
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_reaches_each_rank_once_and_all_get_to_save(tmp_path, number):
-    job = Job("packtune", *COMMAND, script="-m", cwd=tmp_path, before="os.setsid()")
+    six_cores = "os.setsid(); os.environ.pop('OMP_NUM_THREADS', None); torch.get_num_threads = lambda: 6"
+    job = Job("packtune", *COMMAND, script="-m", cwd=tmp_path, before=six_cores)
     job.wait_until(lambda: job.output == "ready\n" * 2)
     os.killpg(job.ranks[0].pid, number)  # A terminal sends Ctrl-C to the whole group.
     assert job.wait() == [128 + number] and job.output == "ready\n" * 2
     for rank in range(2):
         received, threads = Path(f"saved-{rank}").read_text().split()
         assert received == f"[{int(number)}]"
-        assert 1 <= int(threads) <= max(1, os.cpu_count() // 2)
+        assert threads == "3"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs prctl")

@@ -37,8 +37,8 @@ from packtune.training.evaluation import held_out_steps, scores
 from packtune.training.ranks.world import World, local_device
 from packtune.training.run.identity import EVAL_DATA
 from packtune.training.run.results import Result, open_result
-from packtune.training.run.resume import RECORD
-from packtune.training.state import read_state
+from packtune.training.run.resume import RECORD, read_saved
+from packtune.training.state import RunState
 
 PACK_TOKENS = 4096  # No activations are kept, so this fits wherever the model does.
 
@@ -58,8 +58,11 @@ def read_settings(args: argparse.Namespace, result: Result) -> Config:
     return cfg.for_context(stated_context(result.architecture.config))
 
 
-def rows_to_score(cfg: Config, result: Result, record: Path) -> Dataset:
-    """data.eval, which may be the very file that was trained on, or else the rows that a run held out."""
+def rows_to_score(cfg: Config, result: Result, folder: Path, thinned_anew: bool) -> Dataset:
+    """data.eval, which may be the very file that was trained on, or else the rows that a run held out.
+
+    If they are `thinned_anew` by another data.eval_tokens, they cannot be compared with the run's.
+    """
     data = replace(cfg.data, train=cfg.data.eval, eval=None) if cfg.data.eval else cfg.data
     if not (cfg.data.eval or (data.train and (data.eval_share or data.split))):
         raise UserError("Name the data to score, as in data.eval=my.jsonl.")
@@ -67,10 +70,11 @@ def rows_to_score(cfg: Config, result: Result, record: Path) -> Dataset:
         data, load_tokenizer(cfg.tokenizer, cfg.tokenizer.path), isinstance(cfg, PretrainConfig)
     )
     setting, size = "data.eval" if cfg.data.eval else "data.train", result.architecture.vocab_size
-    every, held = load_data(data, stages, cfg.train.seed, vocab_size=size, setting=setting)
+    is_run = (folder / RECORD).exists() and not cfg.data.eval
+    run = read_saved(folder)[0] if is_run else RunState(split_by_position=False)
+    every, held = load_data(data, stages, cfg.train.seed, False, size, run.split_by_position, setting)
     rows = held or every
-    known = read_state(record).identity.get(EVAL_DATA) if record.exists() else None
-    if held and known not in (None, held.fingerprint):
+    if held and not thinned_anew and run.identity.get(EVAL_DATA) not in (None, held.fingerprint):
         raise UserError(
             "These are not the rows that the run held out, so it may have trained on some. Its data or "
             "settings have changed, or its recipe has stages of its own. Name the rows with data.eval."
@@ -124,7 +128,8 @@ def main() -> None:
     with redirect_stdout(sys.stderr if args.json else sys.stdout):
         result, world = open_result(args.model, args.base and user_path(args.base)), World(local_device())
         cfg = read_settings(args, result)
-        data = rows_to_score(cfg, result, Path(args.model).expanduser() / RECORD)
+        thinned_anew = any(word.startswith("data.eval_tokens=") for word in args.words)
+        data = rows_to_score(cfg, result, Path(args.model).expanduser(), thinned_anew)
         fuse_layers(model := result.load(cfg.train.precision, world.device))
         found = score(cfg, model, data, world, args.worst)
     if args.json:

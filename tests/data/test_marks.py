@@ -182,7 +182,8 @@ def test_a_class_label_is_no_mark(read, one):
     for suffix in ("jsonl", "csv", "parquet"):
         rows = read(*(QA | {"label": label} for label in (0, 1, 2)), suffix=suffix)
         assert [row.content for row in rows] == [PAIR] * 3
-    for labels, kept in (("yes no maybe", 3), ("yes no", 1), ("good bad neutral", 2)):
+    marks = ("yes no", 1), ("good bad neutral", 2), ("yes no N/A", 2), ("yes no " * 15 + "yse", 16)
+    for labels, kept in (("yes no maybe", 3), *marks):
         assert sum(not row.dropped for row in read(*(QA | {"label": x} for x in labels.split()))) == kept
 
 

@@ -85,6 +85,8 @@ def test_a_released_run_keeps_its_held_out_rows_across_later_saves(home, named):
     last, expected = read_metrics(folder)[-1], read_metrics(home / "unbroken/held_out")[-1]
     assert last["total_valid_tokens"] == expected["total_valid_tokens"]
     assert last["eval_loss"] == pytest.approx(expected["eval_loss"], rel=1e-4)
+    scored = succeed(folder, script=ROOT / "tools/score.py", cwd=home)
+    assert float(scored.partition("eval_loss")[2].split()[0]) == pytest.approx(last["eval_loss"], abs=1e-3)
     shutil.rmtree(folder / "checkpoints")
     assert "already finished" in run("held_out", home, *where)
     assert set(home.glob("runs/*")) == runs

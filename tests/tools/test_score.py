@@ -72,3 +72,4 @@ def test_rows_that_a_run_may_have_trained_on_are_not_scored_as_held_out(tiny_mod
     succeed(*data, "data.eval_share=0.25", "train.precision=fp32", f"output_dir={tmp_path / 'run'}")
     output = refuse(tmp_path / "run", "data.eval_share=0.5", script=SCORE)
     assert "not the rows that the run held out" in output
+    assert "eval_loss" in succeed(tmp_path / "run", "data.eval_tokens=1", script=SCORE)

@@ -238,7 +238,8 @@ def test_each_value_gets_the_nearest_8_bit_level(signed):
 
 
 def test_a_plain_run_does_not_import_torchao(settings, tmp_path):
-    succeed(*settings, "train.steps=1", f"output_dir={tmp_path}", before="sys.modules['torchao'] = None")
+    absent = "sys.modules |= {name: None for name in sys.modules if name.startswith('torchao')}"
+    succeed(*settings, "train.steps=1", f"output_dir={tmp_path}", before=absent)
 
 
 @pytest.mark.skipif(not has_cpu_kernels(), reason="needs AVX-512's bf16 instructions")

@@ -111,7 +111,7 @@ def timings(scale: int, layers: int, width: int) -> Iterator[tuple[str, float]]:
     yield "The same on 2 ranks", until_step_ends(f"{FULL} train.steps=3 --nproc 2")
     yield "The same in 2 stages", until_step_ends(f"{FULL} train.steps=4 --nproc 2 parallel.stages=2")
     yield "`run`, when finished already", packtune(f"{FULL} train.steps=4 output_dir=full")
-    again = "packtune.run('full_sft', config='full/config.yaml')"
+    again = "packtune.run('full_sft', {'parallel.stages': 1}, config='full/config.yaml')"
     yield "The same by `packtune.run`", python("-c", f"import packtune; {again}")
     yield "`export`", packtune("export full exported")
     for name, words in OTHER_RUNS.items():

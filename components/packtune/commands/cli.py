@@ -1,6 +1,7 @@
 """The `packtune` command. It imports little, so that help and listings are instant."""
 
 import ast
+import gc
 import sys
 from pathlib import Path
 
@@ -33,6 +34,7 @@ RECIPE and CONFIG are paths or shipped names. `packtune COMMAND --help` says mor
 
 
 def main() -> None:
+    gc.set_threshold(2000, 10, 100)  # Full collections would add a second to the imports.
     command, *argv = sys.argv[1:] or ["--help"]
     parser = ArgumentParser(prog=f"packtune {command}", allow_abbrev=False)
     with friendly_errors():

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from packtune.config import Config, DistillConfig, DpoConfig
@@ -71,10 +72,11 @@ class Setup:
     def template_options(self) -> dict[str, Any]:
         """The chat_template_kwargs with which most rows are trained, and so the model is to be prompted."""
         tallies = [source.tally for source in self.data.sources]
-        _, largest = max(zip(tallies, self.cfg.data.train_sources(), strict=True), key=lambda x: x[0].kept)
+        shares = np.array(self.data.weights or [tally.kept for tally in tallies])
+        largest = self.cfg.data.train_sources()[int(shares.argmax())]
         options = self.cfg.tokenizer.chat_template_kwargs | largest.chat_template_kwargs
-        most_reason = 2 * sum(each.reasoning for each in tallies) > sum(each.kept for each in tallies)
-        if most_reason and self.tokenizer.takes_chats:
+        reasoning = np.average([each.reasoning / max(each.kept, 1) for each in tallies], weights=shares)
+        if reasoning > 0.5 and self.tokenizer.takes_chats:
             return self.tokenizer.splitter.thinking_on(options) or {}
         return options
 

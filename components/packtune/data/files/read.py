@@ -1,6 +1,7 @@
 """Stream a file's rows."""
 
 import zlib
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache, partial
@@ -74,17 +75,20 @@ def parse_records(
 @lru_cache(maxsize=16)
 def _holds_classes(file: Path, modified: int, mapping: ColumnMap, column: str) -> bool:
     """Whether a label's 0 or "no" is a class, as in 0, 1, 2 or yes, no, maybe. `modified` keys the cache."""
-    labels = set()
+    labels: Counter[str] = Counter()
     with suppress(UserError):  # reported when the rows are read
         records = read_records(file, Source(str(file), columns=dict(mapping)))
         for _, record in islice(records, _CLASSES_WITHIN):
             with suppress(UserError):
-                labels.add(str(with_metadata(as_object(record, "the row")).get(column)).removesuffix(".0"))
-    labels -= {"None", "", "-1"}
+                label = with_metadata(as_object(record, "the row")).get(column)
+                labels[str(label).strip().lower().removesuffix(".0")] += 1
+    for missing in ("none", "", "-1", "null", "nan", "n/a", "na"):
+        del labels[missing]
     if all(map(str.isdigit, labels)):
-        return bool(labels - {"0", "1"})
-    against = {label.lower() for label in labels if as_flag(label) is False}
-    return against == {"no"} and any(as_flag(label) is None for label in labels)
+        return bool(labels.keys() - {"0", "1"})
+    # A rare third word is more likely a slip than a class.
+    has_third = any(as_flag(label) is None and 20 * n >= labels.total() for label, n in labels.items())
+    return has_third and {label for label in labels if as_flag(label) is False} == {"no"}
 
 
 def unread_columns(file: Path, source: Source, seen: set[str], pairs: bool = False) -> set[str]:

@@ -40,7 +40,7 @@ def build_optimizer(
     if compiled is None:
         compiled = has_compiler(device) and sum(map(torch.numel, trained)) > 2**22
     # On a CPU, the compiled update is the slower.
-    return LowPrecisionAdamW(groups, defaults, cfg.state == "8bit", compiled and device.type == "cuda")
+    return LowPrecisionAdamW(groups, defaults, cfg.state == "8bit", compiled and device.type != "cpu")
 
 
 def step_on_masters(optimizer: Any) -> None:

@@ -35,7 +35,7 @@ def saved_runs(cfg: Config, recipe: str) -> dict[Path, RunState]:
     alike = [default] if default.exists() else default.parent.glob(glob.escape(default.name[:-8]) + "?" * 8)
     for folder in [Path(cfg.output_dir).expanduser()] if cfg.output_dir else alike:
         with suppress(UserError):  # Damage to another run is no reason to stop this one.
-            saved = _read_saved(folder)[0]
+            saved = read_saved(folder)[0]
             if saved.step and not identity.differences(saved.identity, identity.compared_settings(cfg), cfg):
                 found[folder] = saved
     return found
@@ -56,7 +56,7 @@ def find_folder(new: RunState, cfg: Config, recipe: str, runs: dict[Path, RunSta
 def is_trained(folder: Path, new: RunState) -> bool:
     """Whether the folder's run has no step left to take."""
     with suppress(UserError):  # `resume_state` reports damage, once it has the lock.
-        saved, exported = _read_saved(folder)
+        saved, exported = read_saved(folder)
         new = replace(new, steps=new.steps + saved.schedule_start)
         return saved.step >= new.steps or _has_ended(saved, exported, new)
     return False
@@ -70,7 +70,7 @@ def _has_ended(saved: RunState, exported: RunState, new: RunState) -> bool:
 
 def resume_state(folder: Path, new: RunState, setup: Setup, recipe: str) -> RunState:
     """The state to go on from: `new`, at the position of the folder's last checkpoint."""
-    saved, exported = _read_saved(folder)
+    saved, exported = read_saved(folder)
     if saved.step == 0:
         checkpoint.prune(checkpoint.list_checkpoints(folder, "best"))  # of a run that this one replaces
         if not setup.cfg.train.branch_from:
@@ -141,7 +141,7 @@ def _branch(parent: Path, folder: Path, new: RunState, cfg: Config) -> RunState:
     return state
 
 
-def _read_saved(folder: Path) -> tuple[RunState, RunState]:
+def read_saved(folder: Path) -> tuple[RunState, RunState]:
     """The folder's latest state, and the one that it last exported."""
     saved = exported = read_state(folder / RECORD) if (folder / RECORD).exists() else RunState()
     for last in checkpoint.list_checkpoints(folder)[-1:]:
