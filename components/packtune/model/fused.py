@@ -157,7 +157,7 @@ def _rotate(own: Any, *args: Any, **options: Any) -> Any:
 @cache
 def _rotates_alike(own: Any, *kinds: tuple[int, torch.dtype], **options: int) -> bool:
     head_dim = options.get("unsqueeze_dim", 1)
-    shapes = [(1, 3, 5, size) for size, _ in kinds[:-2]]
+    shapes: list[tuple[int, ...]] = [(1, 3, 5, size) for size, _ in kinds[:-2]]
     shapes += [(1, (5, 3)[head_dim - 1], size) for size, _ in kinds[-2:]]
     drawn = random_inputs("cpu", torch.float32, *shapes)
     inputs = [x.to(dtype) for x, (_, dtype) in zip(drawn, kinds, strict=True)]
